@@ -1,0 +1,1 @@
+"""Run records and speed statistics. Imports without TensorFlow."""

@@ -1,0 +1,1 @@
+"""Engines, the launcher, the gradient exchange and sharding."""

@@ -1,0 +1,1 @@
+"""Cores, threads, allocator, devices and precision policy. Imports without TensorFlow."""

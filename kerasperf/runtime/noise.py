@@ -1,0 +1,46 @@
+"""Hides what TensorFlow prints on every start, and nothing else.
+
+Some of those lines come before TensorFlow reads its log level, and one is logged as an error, so
+no log level hides them and keeps real warnings. They are filtered by their text instead.
+"""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from kerasperf.runtime.devices import has_nvidia_driver
+
+_ROUTINE = re.compile(
+    r"^(WARNING: All log messages before absl::InitializeLog.*|I\d{4} [\d:.]+ +\d+ .*)\n", re.M
+)
+# Routine only where there is no NVIDIA driver. With one, these say why the GPU is not used.
+_NO_DRIVER = re.compile(
+    r"^[EW]\d{4} .*failed call to cuInit.*\n(=== Source Location Trace.*\n(.+:\d+\n)*\n?)?", re.M
+)
+
+
+def without_noise(text: str, *, has_driver: bool) -> str:
+    """Returns TensorFlow's start-up output less the routine lines."""
+    text = _ROUTINE.sub("", text)
+    return text if has_driver else _NO_DRIVER.sub("", text)
+
+
+@contextlib.contextmanager
+def quiet_start() -> Iterator[None]:
+    """Holds back standard error, native code's too, then prints all but the routine lines."""
+    sys.stderr.flush()
+    real = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(real, 2)
+            os.close(real)
+            held.seek(0)
+            text = held.read().decode(errors="replace")
+            sys.stderr.write(without_noise(text, has_driver=has_nvidia_driver()))

@@ -1,0 +1,34 @@
+"""Things that the user should know, said once, on standard error."""
+
+import sys
+
+_said: set[str] = set()
+_is_speaker = True
+
+
+def notice(message: str, *, every_rank: bool = False) -> None:
+    """Prints `message` unless this process has printed it before.
+
+    In a job only rank 0 speaks. Pass `every_rank=True` for what one rank alone can know, such
+    as a broken file in its shard.
+    """
+    if message in _said or not (_is_speaker or every_rank):
+        return
+    _said.add(message)
+    print(f"kerasperf: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters but line feeds, so that a file name cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def set_speaker(is_speaker: bool) -> None:
+    """Tells this process whether it speaks for the job."""
+    global _is_speaker
+    _is_speaker = is_speaker
+
+
+def forget() -> None:
+    """Lets every notice be said again."""
+    _said.clear()

@@ -1,0 +1,61 @@
+"""What `kp.init` chose for this process."""
+
+import dataclasses
+from typing import Any
+
+from kerasperf.runtime.devices import Device
+from kerasperf.runtime.threads import ThreadPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The runtime settings in force. A run record holds all of them.
+
+    Attributes:
+        precision: The global Keras dtype policy.
+        device: Where this worker computes.
+        usable_cores: Cores allowed by this process's affinity and cgroup quota.
+        worker_cores: This worker's share of its host's cores.
+        threads: The size of each thread pool.
+        onednn: Whether TensorFlow uses oneDNN's kernels; None if its own default stands.
+        xla: Whether `jit_compile="auto"` compiles with XLA.
+        allocator: The glibc `mallopt` values that were applied.
+        variables: The environment variables that steer TensorFlow, ours and the user's.
+        too_late: The settings that TensorFlow had fixed before `kp.init` ran.
+    """
+
+    precision: str
+    device: Device
+    usable_cores: int
+    worker_cores: int
+    threads: ThreadPlan
+    onednn: bool | None
+    xla: bool
+    allocator: dict[str, int]
+    variables: dict[str, str]
+    too_late: tuple[str, ...]
+
+
+_current: Settings | None = None
+
+
+def current() -> Settings | None:
+    """The settings in force, or None before `kp.init`."""
+    return _current
+
+
+def set_current(settings: Settings | None) -> None:
+    global _current
+    _current = settings
+
+
+def with_data_threads(dataset: Any) -> Any:
+    """Runs a `tf.data.Dataset` on the private pool, unless it has a pool of its own already."""
+    import tensorflow as tf
+
+    if _current is None or dataset.options().threading.private_threadpool_size is not None:
+        return dataset
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = _current.threads.data
+    options.threading.max_intra_op_parallelism = 1
+    return dataset.with_options(options)

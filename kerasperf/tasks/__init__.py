@@ -1,0 +1,1 @@
+"""A task is a model, its data, loss, metrics and presets."""

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import kerasperf as kp
+from kerasperf.runtime import notices
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=30,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+# Tests run as users' programs do, after kp.init(). The processes that they start get none of it.
+_environment = dict(os.environ)
+kp.init(precision="float32")
+os.environ.clear()
+os.environ.update(_environment)
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate():
+    import keras
+
+    notices.forget()
+    keras.config.set_dtype_policy("float32")
