@@ -1,0 +1,39 @@
+"""Padding given as a number of rows and columns, the same on both sides."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from kerasperf.runtime.errors import InputError, check_count
+
+Shape = Sequence[int | None]
+
+
+def check_margin(margin: int, padding: str) -> None:
+    """Raises `InputError` unless `margin` can go with Keras's `padding`."""
+    check_count("margin", margin, minimum=0)
+    if margin and padding != "valid":
+        raise InputError(f'`margin` needs padding="valid". Received: padding={padding!r}.')
+
+
+def image_axes(data_format: str) -> tuple[int, int]:
+    """The axes of the height and the width."""
+    return (1, 2) if data_format == "channels_last" else (2, 3)
+
+
+def padded_shape(shape: Shape, margin: int, data_format: str) -> Shape:
+    """The shape of images with their margin."""
+    axes = image_axes(data_format)
+    return tuple(
+        size + 2 * margin if size is not None and axis in axes else size
+        for axis, size in enumerate(shape)
+    )
+
+
+def pad(images: Any, margin: int, data_format: str, value: float = 0.0) -> Any:
+    """Surrounds `images` with `margin` rows and columns of `value`."""
+    if not margin:
+        return images
+    widths = [(margin, margin) if axis in image_axes(data_format) else (0, 0) for axis in range(4)]
+    return ops.pad(images, widths, constant_values=value)

@@ -1,0 +1,89 @@
+"""The table of models: a name, where its builder is, and the arguments that it is built with."""
+
+import dataclasses
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kerasperf.runtime.errors import InputError, check_choice, suggestion
+
+if TYPE_CHECKING:
+    import keras
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One model of the zoo.
+
+    Attributes:
+        builder: "module.function" below `kerasperf.models`. It takes `name`, `shape` and
+            `defaults` as keyword arguments.
+        task: The task that trains it.
+        parameters: Its trainable parameters, with the defaults.
+        defaults: The arguments that a user may override.
+        shape: The arguments that make it this member of its family.
+    """
+
+    builder: str
+    task: str
+    parameters: int
+    defaults: Mapping[str, Any]
+    shape: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def _classifier(
+    builder: str, parameters: int, image_size: int, classes: int = 1000, **shape: Any
+) -> Entry:
+    defaults = {
+        "classes": classes,
+        "image_size": image_size,
+        "data_format": "channels_last",
+        "pretrained": None,
+    }
+    return Entry(builder, "classification", parameters, defaults, shape)
+
+
+MODELS: Mapping[str, Entry] = {
+    "resnet20": _classifier("resnet.cifar_resnet", 272_474, 32, classes=10, depths=(3, 3, 3)),
+    "resnet50": _classifier("resnet.resnet", 25_557_032, 224, depths=(3, 4, 6, 3)),
+    "resnet101": _classifier("resnet.resnet", 44_549_160, 224, depths=(3, 4, 23, 3)),
+    "resnet152": _classifier("resnet.resnet", 60_192_808, 224, depths=(3, 8, 36, 3)),
+    "inception3": _classifier("inception.inception3", 23_817_352, 299),
+}
+
+
+def names() -> list[str]:
+    """The names that `create` takes."""
+    return list(MODELS)
+
+
+def entry(name: str) -> Entry:
+    """What is known of model `name` without building it."""
+    check_choice("model", name, MODELS)
+    return MODELS[name]
+
+
+def create(name: str, **overrides: Any) -> "keras.Model":
+    """Builds model `name` under the global dtype policy.
+
+    An image model takes normalised RGB images and returns float32 logits.
+
+    Args:
+        name: One of `names()`.
+        **overrides: For an image model: `classes`; `image_size`, the side of its square input;
+            `data_format`, "channels_last" or "channels_first"; and `pretrained`, a Hugging Face
+            Hub name or a folder with published weights.
+
+    Raises:
+        InputError: The name or an override is unknown, or a value does not suit the model.
+    """
+    found = entry(name)
+    for argument in overrides:
+        if argument not in found.defaults:
+            raise InputError(
+                f"{name} takes the overrides {', '.join(found.defaults)}. "
+                f"Received: {argument!r}.{suggestion(argument, found.defaults)}"
+            )
+    module, function = found.builder.split(".")
+    build = getattr(importlib.import_module(f"kerasperf.models.{module}"), function)
+    return build(name=name, **found.shape, **{**found.defaults, **overrides})
