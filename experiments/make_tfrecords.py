@@ -1,0 +1,76 @@
+"""Converts class folders to ImageNet-style TFRecords, without re-encoding any image.
+
+python experiments/make_tfrecords.py --data_dir=FOLDERS --output_dir=RECORDS
+"""
+
+import math
+import random
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import app, flags
+
+import kerasperf as kp
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice, printable
+
+DATA_DIR = flags.DEFINE_string("data_dir", None, "Holds train/ and val/.", required=True)
+OUTPUT_DIR = flags.DEFINE_string("output_dir", None, "Gets the TFRecords.", required=True)
+PER_FILE = flags.DEFINE_integer("images_per_file", 1250, "At most this many.", lower_bound=1)
+FIRST_LABEL = flags.DEFINE_integer("first_label", 1, "ImageNet's is 1.", 0, 1)
+
+
+def serialize(path: str, label: int, name: str) -> bytes:
+    import tensorflow as tf
+
+    example = tf.train.Example()
+    features = example.features.feature
+    features["image/encoded"].bytes_list.value.append(Path(path).read_bytes())
+    features["image/filename"].bytes_list.value.append(printable(Path(path).name).encode())
+    features["image/class/label"].int64_list.value.append(label)
+    features["image/class/synset"].bytes_list.value.append(name.encode())
+    features["image/class/text"].bytes_list.value.append(name.encode())
+    return example.SerializeToString()
+
+
+def convert(data_dir: str, output: Path, per_file: int, first_label: int) -> None:
+    import tensorflow as tf
+
+    from kerasperf.data.images.layout import list_class_folders
+
+    listings = list_class_folders(data_dir)
+    names = next(iter(listings.values())).names()
+    if any(output.glob("*-of-*")):
+        raise InputError(f"{output} holds TFRecords already, which would mix with the new ones.")
+    labelled = {split: found.labelled(names, data_dir) for split, found in listings.items()}
+    output.mkdir(parents=True, exist_ok=True)
+    for split, (paths, labels, broken) in labelled.items():
+        for index, cause in broken.items():
+            notice(f"skipping {paths[index]}: {cause}.")
+        order = [index for index in range(len(paths)) if index not in broken]
+        random.Random(0).shuffle(order)  # for readers that shuffle only within a buffer
+        count = math.ceil(len(order) / per_file)
+        prefix = "train" if split == "train" else "validation"
+        for shard in range(count):
+            path = output.resolve() / f"{prefix}-{shard:05d}-of-{count:05d}"
+            with tf.io.TFRecordWriter(str(path)) as writer:
+                for index in order[shard::count]:
+                    label = labels[index]
+                    writer.write(serialize(paths[index], label + first_label, names[label]))
+        print(f"{prefix}: images {len(order)}, classes {len(names)}, files {count}")
+
+
+def main(argv: Sequence[str]) -> None:
+    if argv[1:]:
+        raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
+    kp.init(precision="float32")
+    try:
+        convert(DATA_DIR.value, Path(OUTPUT_DIR.value), PER_FILE.value, FIRST_LABEL.value)
+    except (InputError, OSError) as error:
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,171 @@
+"""The TFRecord format: finds each record and its label in a file, without reading the images.
+
+A record is its length (8 bytes), the checksum of that (4), an Example, and its checksum (4).
+"""
+
+import mmap
+import os
+import re
+import struct
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from kerasperf.data.images import pixels
+from kerasperf.data.images.broken import BrokenImage
+from kerasperf.runtime.errors import InputError
+
+IMAGE_KEY = "image/encoded"
+LABEL_KEY = "image/class/label"
+NO_LABEL = -1
+
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
+# The small features lie before or after the image, so one read across the border between two
+# records holds the end of one, and the header and beginning of the next.
+_PEEK = 1024
+# The label's key, then a list of one packed integer below 2**21.
+_LABEL = re.compile(
+    rb"\x0a\x11image/class/label\x12.\x1a.\x0a(?:\x01([\0-\x7f])|\x02([\x80-\xff][\0-\x7f])"
+    rb"|\x03([\x80-\xff]{2}[\0-\x7f]))",
+    re.DOTALL,
+)
+_POSSIBLE_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4})", re.DOTALL)
+_COMPRESSED = (b"\x1f\x8b\x08", b"\x78\x9c", b"\x78\x01", b"\x78\xda")
+
+
+def scan(path: str) -> np.ndarray:
+    """Returns a row of (offset, label) for each record.
+
+    A stretch of damaged bytes gets one row, with `NO_LABEL`, and the scan goes on after it.
+    The labels have not been checked against the records' checksums.
+    """
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if hasattr(os, "posix_fadvise"):  # or the kernel reads ahead through the images
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            return np.array(_scan(path, file.fileno()), np.int64).reshape(-1, 2)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _scan(path: str, file: int) -> list[tuple[int, int]]:
+    size = os.fstat(file).st_size
+    head = os.pread(file, _PEEK, 0)
+    if _length(head) is None and head.startswith(_COMPRESSED):
+        raise InputError(
+            f"{path} is compressed, and records are read in random order, which needs plain "
+            "files. Decompress it (for GZIP: gunzip < FILE > NEW_FILE)."
+        )
+    rows = []
+    offset = 0
+    while offset < size:
+        length = _length(head)
+        end = offset + _HEADER.size + (length or 0) + _FOOTER.size
+        if length is not None and end <= size:
+            start = max(offset, end - _PEEK)
+            border = os.pread(file, end - start + _PEEK, start)
+            label = _peek_label(head[: end - offset]), _peek_label(border[: end - start])
+            head = border[end - start :]
+            # Bytes lost from within this record would have moved the next one closer.
+            if end == size or _length(head) is not None or _is_whole(path, offset):
+                sure = max(label) != NO_LABEL and length <= pixels.MAX_BYTES
+                rows.append((offset, max(label) if sure else _read_label(path, offset)))
+                offset = end
+                continue
+        rows.append((offset, NO_LABEL))
+        offset = _next_header(file, offset + 1, size)
+        head = os.pread(file, _PEEK, offset)
+    return rows
+
+
+def read_features(path: str, offset: int) -> Any:
+    """The features of the record at `offset`. Raises `BrokenImage` with the cause."""
+    try:
+        return tf.train.Example.FromString(_read_record(path, offset)).features.feature
+    except DecodeError:
+        raise BrokenImage("it is not a tf.train.Example") from None
+
+
+def image_and_label(features: Any) -> tuple[bytes, int]:
+    """The encoded image and the stored label. Raises `BrokenImage` with the cause."""
+    for key in (IMAGE_KEY, LABEL_KEY):
+        if key not in features:
+            raise BrokenImage(f"it has no {key}, only: {', '.join(sorted(features)[:20])}")
+    images, labels = features[IMAGE_KEY].bytes_list.value, features[LABEL_KEY].int64_list.value
+    if len(images) != 1:
+        raise BrokenImage(f"its {IMAGE_KEY} is not one string of bytes")
+    if len(labels) != 1:
+        raise BrokenImage(f"its {LABEL_KEY} is not one int64")
+    if labels[0] < 0:
+        raise BrokenImage(f"its label is {labels[0]}, and labels count from 0 or 1")
+    return images[0], labels[0]
+
+
+def _read_record(path: str, offset: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            header = file.read(_HEADER.size)
+            length = _length(header)
+            if length is None and len(header) == _HEADER.size:
+                raise BrokenImage("no record begins there; all is lost up to the next that does")
+            if length is not None:
+                pixels.check_bytes(length)
+            data, footer = file.read(length or 0), file.read(_FOOTER.size)
+    except OSError as error:
+        raise BrokenImage(f"it cannot be read ({error.strerror})") from None
+    if len(footer) < _FOOTER.size:
+        raise BrokenImage("the file ends within it, so later records may be missing too")
+    if _FOOTER.unpack(footer)[0] != _checksum(data):
+        raise BrokenImage("its checksum does not match")
+    return data
+
+
+def _is_whole(path: str, offset: int) -> bool:
+    try:
+        _read_record(path, offset)
+    except BrokenImage:
+        return False
+    return True
+
+
+def _read_label(path: str, offset: int) -> int:
+    try:
+        return image_and_label(read_features(path, offset))[1]
+    except BrokenImage:
+        return NO_LABEL
+
+
+def _peek_label(part: bytes) -> int:
+    match = _LABEL.search(part)
+    if match is None:
+        return NO_LABEL
+    digits = match[1] or match[2] or match[3]
+    return sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(digits))
+
+
+def _checksum(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _length(header: bytes) -> int | None:
+    """The length that a record's header states, or None if it is not a header."""
+    if len(header) < _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack_from(header)
+    return length if checksum == _checksum(header[:8]) else None
+
+
+def _next_header(file: int, start: int, size: int) -> int:
+    with mmap.mmap(file, 0, access=mmap.ACCESS_READ) as data:
+        while match := _POSSIBLE_HEADER.search(data, start):
+            start = match.start()
+            if _length(data[start : start + _HEADER.size]) is not None:
+                return start
+            start += 1
+    return size

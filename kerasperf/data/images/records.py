@@ -1,0 +1,127 @@
+"""Reads a split that is stored as TFRecords, any record at a time."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasperf.data.images import files, record_file
+from kerasperf.data.images.broken import MAX_BROKEN_SHARE, BrokenImage
+from kerasperf.data.images.folders import class_name
+from kerasperf.data.images.record_index import load_index
+from kerasperf.data.images.record_labels import NAME_KEYS, StoredLabels
+from kerasperf.data.images.split import ImageSplit
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice
+
+_BOX_KEYS = [f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax")]
+_FEATURES = {
+    record_file.IMAGE_KEY: tf.io.FixedLenFeature([], tf.string),
+    **{key: tf.io.RaggedFeature(tf.float32) for key in _BOX_KEYS},
+}
+
+
+class RecordSource:
+    """A `Source` with one record an image.
+
+    Attributes:
+        labels: The labels that its sound records hold.
+    """
+
+    def __init__(self, where: str, paths: Sequence[str]) -> None:
+        self._where = where
+        self._paths = paths
+        self._files, self._offsets, self._stored = load_index(paths).T.copy()
+        self._path_table = files.path_table(paths)
+        with tf.device("CPU"):
+            self._places = tf.constant(self._files), tf.constant(self._offsets)
+        self._broken: dict[int, str] = {}
+        for index in np.flatnonzero(self._stored == record_file.NO_LABEL):
+            self._check(index)
+            self._broken.setdefault(index, "it could not be read when it was indexed")
+        self.labels = StoredLabels(where, self._confirm_labels())
+        self._check_files()
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def name(self, index: int) -> str:
+        file = self._files[index]
+        number = index - np.searchsorted(self._files, file) + 1
+        return f"{self._paths[file]}, record {number} (byte {self._offsets[index]})"
+
+    def read(self, index: int) -> bytes:
+        return record_file.image_and_label(self._features(index))[0]
+
+    def locate(self, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        numbers, offsets = (tf.gather(column, indices) for column in self._places)
+        return tf.gather(self._path_table, numbers), offsets
+
+    def fetch(self, location: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        path, offset = location
+        # Only the raw op can start at an offset. With no buffer, it reads this record alone.
+        records = tf.raw_ops.TFRecordDatasetV2(
+            filenames=path, compression_type="", buffer_size=0, byte_offsets=offset
+        )
+        records = tf.data.experimental.from_variant(records, tf.TensorSpec([], tf.string))
+        example = tf.io.parse_single_example(records.take(1).get_single_element(), _FEATURES)
+        boxes = tf.stack([example[key] for key in _BOX_KEYS], axis=1)
+        return example[record_file.IMAGE_KEY], tf.clip_by_value(boxes[None], 0.0, 1.0)
+
+    def split(self, label_of: Mapping[int, int], classes: int) -> ImageSplit:
+        """Labels the images by `label_of`, which maps the labels as they are stored."""
+        stored, inverse = np.unique(self._stored, return_inverse=True)
+        labels = np.array([label_of.get(label, 0) for label in stored.tolist()])[inverse]
+        return ImageSplit(self._where, self, labels, classes, self._broken)
+
+    def _features(self, index: int) -> Any:
+        return record_file.read_features(self._paths[self._files[index]], self._offsets[index])
+
+    def _check(self, index: int) -> Any:
+        """The features of a sound record; None, and a note of the cause, for a broken one."""
+        try:
+            features = self._features(index)
+            record_file.image_and_label(features)
+        except BrokenImage as error:
+            self._broken[index] = str(error)
+            return None
+        return features
+
+    def _confirm_labels(self) -> dict[int, dict[str, str]]:
+        """Reads one whole record a label, for its names, and so that no flipped bit is a class."""
+        order = np.argsort(self._stored, kind="stable")
+        labels, starts = np.unique(self._stored[order], return_index=True)
+        confirmed = {}
+        for label, indices in zip(labels.tolist(), np.split(order, starts)[1:], strict=True):
+            if label == record_file.NO_LABEL:
+                continue
+            features = next(filter(None, map(self._check, indices)), None)
+            if features is not None:
+                texts = {key: features[key].bytes_list.value for key in NAME_KEYS}
+                confirmed[label] = {key: class_name(t[0]) for key, t in texts.items() if t}
+        return confirmed
+
+    def _check_files(self) -> None:
+        """Accounts for damage by its bytes too, since one stretch may have held many records."""
+        sizes = np.array([os.path.getsize(path) for path in self._paths])
+        for file in np.flatnonzero(sizes == 0):
+            notice(f"{self._paths[file]} is empty.")
+        if not len(self):
+            raise InputError(f"{self._where} hold no records.")
+        if not self._broken:
+            return
+        is_last = np.diff(self._files, append=-1) != 0
+        spans = np.where(is_last, sizes[self._files], np.roll(self._offsets, -1)) - self._offsets
+        worst = max(self._broken, key=lambda index: spans[index])
+        example = f"{self.name(worst)}: {self._broken[worst]}."
+        if not self.labels.names:
+            raise InputError(f"{self._where} hold no record of an image and its label. {example}")
+        lost = spans[list(self._broken)].sum()
+        two_records = 2 * np.delete(spans, list(self._broken)).max()
+        if lost > max(MAX_BROKEN_SHARE * sizes.sum(), two_records):
+            raise InputError(
+                f"{self._where}: {lost / sizes.sum():.0%} of the bytes cannot be read, and the "
+                f"limit is {MAX_BROKEN_SHARE:.0%}. {example}"
+            )

@@ -1,0 +1,194 @@
+"""One split of a data set, as batches to train or to evaluate on."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from kerasperf.data.images import loader, pixels, plans
+from kerasperf.data.images.broken import BrokenImage, BrokenLog, Tally
+from kerasperf.data.images.source import Source
+from kerasperf.data.images.transform import DTYPES, ImageTransform
+from kerasperf.data.images.views import View
+from kerasperf.runtime.errors import InputError, check_choice, check_count
+
+# So many broken images in a row, drawn at random, show that far more than the limit are broken.
+_STAND_IN_TRIES = 100
+
+Pair = tuple[tf.Tensor, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """One worker's input.
+
+    Attributes:
+        dataset: Yields (images, labels).
+        steps_per_epoch: In training, the batches of one epoch. In evaluation, those of the
+            dataset, or more if every image of a batch proves broken.
+    """
+
+    dataset: tf.data.Dataset
+    steps_per_epoch: int
+
+
+class ImageSplit:
+    """Labelled images, as `open_images` returns them. `len` counts the broken ones too."""
+
+    def __init__(
+        self,
+        where: str,
+        source: Source,
+        labels: np.ndarray,
+        classes: int,
+        broken: Mapping[int, str],
+    ) -> None:
+        self._source = source
+        self._classes = classes
+        with tf.device("CPU"):
+            self._labels = tf.constant(labels, tf.int32)
+        # What the listing showed to be broken is the same on every worker, and is never planned.
+        self._planned = np.delete(np.arange(len(source)), list(broken))
+        self._log = BrokenLog(where, len(source))
+        for index, cause in sorted(broken.items()):
+            self._log.add(source.name(index), cause, every_rank=False)
+        self._log.raise_if_stopped()
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def for_training(
+        self,
+        transform: ImageTransform,
+        batch_size: int,
+        *,
+        seed: int,
+        rank: int = 0,
+        size: int = 1,
+        mixup: float = 0.0,
+        dtype: str = "float32",
+        start_step: int = 0,
+    ) -> Batches:
+        """Endless full batches, shuffled afresh each epoch. A stand-in replaces a broken image.
+
+        Args:
+            transform: What is done to each image.
+            batch_size: Images a step on this worker.
+            seed: With the step, it decides the order and the augmentation. Give every worker
+                the same one.
+            rank: Which of the `size` workers this is.
+            size: How many workers share each global batch.
+            mixup: Above 0, each image is blended with another by a weight from
+                Beta(mixup, mixup), and the labels are float32 of shape [batch_size, classes].
+            dtype: That of the images.
+            start_step: The step to begin at. Nothing before it is read.
+        """
+        _check_arguments(batch_size, rank, size, dtype)
+        check_count("start_step", start_step, minimum=0)
+        check_count("seed", seed, minimum=0)
+        if not 0 <= mixup < math.inf:
+            raise InputError(f"`mixup` must be a number of at least 0. Received: {mixup!r}.")
+        view = View(transform, training=True, dtype="float32" if mixup else dtype)
+
+        def rescue(index: int, draw: list[int]) -> tuple[np.ndarray | None, int]:
+            stand_ins = np.random.default_rng(draw).choice(self._planned, _STAND_IN_TRIES)
+            for candidate in (index, *stand_ins.tolist()):
+                image, found = self._decode(candidate, view)
+                if found != loader.SKIPPED:
+                    return image, found
+            self._log.stop(f"none of {_STAND_IN_TRIES} images drawn at random can be read")
+            return None, loader.STOPPED
+
+        @plans.graph_only
+        def label(step: tf.Tensor, batch: Pair) -> Pair:
+            images = tf.ensure_shape(batch[0], [batch_size, *transform.shape])
+            labels = tf.ensure_shape(tf.gather(self._labels, batch[1]), [batch_size])
+            if not mixup:
+                return images, labels
+            key = tf.stack([tf.constant(seed % 2**63, tf.int64), -1 - (step * size + rank)])
+            images, labels = _mix(images, tf.one_hot(labels, self._classes), mixup, key)
+            return tf.cast(images, dtype), labels
+
+        planned = plans.shuffled(
+            self._planned, batch_size, seed=seed, rank=rank, size=size, start_step=start_step
+        )
+        batches = loader.load(planned, self._source, view, rescue).enumerate(start_step)
+        batches = batches.map(label, num_parallel_calls=2 if mixup else None)
+        endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+        steps = plans.steps_per_epoch(len(self._planned), batch_size * size)
+        return Batches(loader.deliver(batches.apply(endless)), steps)
+
+    def for_evaluation(
+        self,
+        transform: ImageTransform,
+        batch_size: int,
+        *,
+        rank: int = 0,
+        size: int = 1,
+        dtype: str = "float32",
+    ) -> Batches:
+        """This worker's share of one pass, in which each readable image comes once.
+
+        The last batch may be short, as is one that held a broken image. None is empty.
+        """
+        _check_arguments(batch_size, rank, size, dtype)
+        view = View(transform, training=False, dtype=dtype)
+        own = self._planned[rank::size]
+
+        @plans.graph_only
+        def label(images: tf.Tensor, indices: tf.Tensor) -> Pair:
+            kept = indices != loader.SKIPPED
+            images = tf.cond(tf.reduce_all(kept), lambda: images, lambda: images[kept])
+            return images, tf.gather(self._labels, indices[kept])
+
+        batches = loader.load(
+            plans.in_order(own, batch_size), self._source, view, lambda i, _: self._decode(i, view)
+        )
+        batches = batches.map(label).filter(plans.graph_only(lambda _, y: tf.size(y) > 0))
+        return Batches(loader.deliver(batches), math.ceil(len(own) / batch_size))
+
+    def tally(self) -> Tally:
+        """The broken examples that this process has met so far, and how many others there are."""
+        return self._log.tally()
+
+    def raise_if_stopped(self, skipped: Iterable[str] = ()) -> None:
+        """Raises `InputError` if too many examples are broken.
+
+        A dataset that meets too many can only raise `tf.errors.OpError`: call this on catching
+        one. In a job each worker meets its own; pass the others' `skipped` to judge them all.
+        """
+        self._log.check_share({*skipped, *self.tally().skipped})
+        self._log.raise_if_stopped()
+
+    def _decode(self, index: int, view: View) -> tuple[np.ndarray | None, int]:
+        if not self._log.stop_reason:
+            try:
+                return pixels.decode(self._source.read(index), view.least_image), index
+            except BrokenImage as error:
+                self._log.add(self._source.name(index), str(error))
+        return None, loader.STOPPED if self._log.stop_reason else loader.SKIPPED
+
+
+def _check_arguments(batch_size: int, rank: int, size: int, dtype: str) -> None:
+    check_count("batch_size", batch_size)
+    check_count("size", size)
+    check_count("rank", rank, minimum=0)
+    if rank >= size:
+        raise InputError(f"`rank` must be below `size`, which is {size}. Received: {rank}.")
+    check_choice("dtype", dtype, DTYPES)
+
+
+def _mix(images: tf.Tensor, labels: tf.Tensor, alpha: float, key: tf.Tensor) -> Pair:
+    """Blends each example with its opposite number in the reversed batch."""
+    count = images.shape[0]
+    gammas = tf.random.stateless_gamma([2, count], key, alpha, dtype=tf.float64)
+    weights = tf.cast(gammas[0] / (gammas[0] + gammas[1]), tf.float32)[:, None]
+
+    def blend(values: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(values, [count, -1])
+        partners = tf.gather(rows, tf.range(count - 1, -1, -1))
+        return tf.reshape(partners + weights * (rows - partners), values.shape)
+
+    return blend(images), blend(labels)
