@@ -1,0 +1,60 @@
+"""The run record: what a results folder holds, and how it is read and written."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from kerasperf.analysis.speed import without_nan
+from kerasperf.runtime.errors import InputError
+
+FORMAT = 1
+SUMMARY = "summary.json"
+METRICS = "metrics.jsonl"
+MODEL = "model.keras"
+MAX_JSON_BYTES = 64 * 2**20
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    return json.dumps(without_nan(value), allow_nan=False, indent=indent)
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    """Writes a stored file, with its format version. A reader sees all of it or none."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(to_json({"format": FORMAT, **value}, indent=2) + "\n", encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads what `write_json` wrote, also after an editor has changed its encoding."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise InputError(f"{path}: it is larger than the limit of {MAX_JSON_BYTES >> 20} MB.")
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
+    except (UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}.") from error
+    version = value.get("format") if isinstance(value, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path}: kerasperf did not write this; it has no format version.")
+    if version > FORMAT:
+        raise InputError(
+            f"{path}: it has format {version}, and this kerasperf reads up to {FORMAT}. "
+            "Upgrade kerasperf."
+        )
+    return value
+
+
+def read_summary(results_dir: str | os.PathLike[str]) -> dict[str, Any]:
+    """The summary of the finished run in `results_dir`."""
+    if not (Path(results_dir) / SUMMARY).exists():
+        raise InputError(f"{results_dir}: no finished run is here; there is no {SUMMARY}.")
+    return read_json(Path(results_dir) / SUMMARY)

@@ -1,0 +1,115 @@
+"""Rules that choose the loss scale. They hold no state: the optimizer passes theirs in."""
+
+import abc
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kerasperf.runtime.errors import InputError, suggestion
+
+Tensor = Any
+MEMORY_SIZE = 4
+_NAMES = ("auto", "dynamic", "logmax")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaler(abc.ABC):
+    """A rule that starts at `initial` and stays within `floor` and `ceiling`."""
+
+    initial: float
+    floor: float
+    ceiling: float
+
+    def next(
+        self, scale: Tensor, memory: Tensor, finite: Tensor, gradients: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the scale and the memory after an update with these unscaled gradients."""
+        scale, memory = self._propose(scale, tf.unstack(memory), finite, gradients)
+        return tf.clip_by_value(scale, self.floor, self.ceiling), tf.stack(memory)
+
+    @abc.abstractmethod
+    def _propose(
+        self, scale: Tensor, memory: list[Tensor], finite: Tensor, gradients: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]: ...
+
+
+class Static(Scaler):
+    """Keeps the scale."""
+
+    def _propose(
+        self, scale: Tensor, memory: list[Tensor], finite: Tensor, gradients: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        return scale, memory
+
+
+class Dynamic(Scaler):
+    """Halves the scale on an overflow, and doubles it after `GROWTH_STEPS` updates without one."""
+
+    GROWTH_STEPS = 2000
+
+    def _propose(
+        self, scale: Tensor, memory: list[Tensor], finite: Tensor, gradients: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        good = tf.where(finite, memory[0] + 1, 0.0)
+        grows = good >= self.GROWTH_STEPS
+        factor = tf.where(finite, tf.where(grows, 2.0, 1.0), 0.5)
+        return scale * factor, [tf.where(grows, 0.0, good), *memory[1:]]
+
+
+class LogMax(Scaler):
+    """Takes log2 of the largest gradient as normal, and aims at one overflow in 1,000 updates."""
+
+    FLOAT16_LOG2 = 16.0
+    DEVIATIONS = 3.09
+    FAST, SLOW = 0.99, 0.999
+
+    def _propose(
+        self, scale: Tensor, memory: list[Tensor], finite: Tensor, gradients: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        peaks = [tf.cast(tf.reduce_max(tf.abs(gradient)), tf.float32) for gradient in gradients]
+        largest = tf.reduce_max(tf.stack(peaks))
+        x = tf.where(finite, tf.math.log(largest) / math.log(2), self.FLOAT16_LOG2)
+        count, fast, slow, slow_square = memory
+        count += 1
+        fast += (1 - self.FAST) * (x - fast)
+        slow += (1 - self.SLOW) * (x - slow)
+        slow_square += (1 - self.SLOW) * (x * x - slow_square)
+        mean = fast / -tf.math.expm1(count * math.log(self.FAST))
+        slow_mass = -tf.math.expm1(count * math.log(self.SLOW))
+        variance = tf.maximum(slow_square / slow_mass - tf.square(slow / slow_mass), 0)
+        proposed = tf.pow(2.0, self.FLOAT16_LOG2 - mean - self.DEVIATIONS * tf.sqrt(variance))
+        # Gradients that are all zero have no logarithm. They may have underflowed.
+        seen = tf.math.is_finite(x)
+        updated = zip([count, fast, slow, slow_square], memory, strict=True)
+        return tf.where(seen, proposed, scale * 2), [tf.where(seen, *pair) for pair in updated]
+
+
+def create(loss_scale: Any, floor: float | None = None, ceiling: float | None = None) -> Scaler:
+    """Returns the rule for a `DistributedOptimizer`'s arguments."""
+    for argument, value in {"min_loss_scale": floor, "max_loss_scale": ceiling}.items():
+        if value is not None and not _is_scale(value):
+            raise InputError(f"`{argument}` must be a positive number. Received: {value!r}.")
+    if loss_scale is None or _is_scale(loss_scale):
+        fixed = float(loss_scale or 1)
+        return Static(fixed, fixed, fixed)
+    if not isinstance(loss_scale, str) or loss_scale not in _NAMES:
+        raise InputError(
+            f"`loss_scale` must be {', '.join(_NAMES)}, a positive number or None. "
+            f"Received: {loss_scale!r}.{suggestion(str(loss_scale), _NAMES)}"
+        )
+    # LogMax sees the weights' gradients alone, and the activations' may overflow first.
+    kind, start, top = (LogMax, 1, 2**14) if loss_scale == "logmax" else (Dynamic, 2**15, 2**24)
+    ceiling = float(ceiling or max(top, floor or 0))
+    floor = float(floor or min(1, ceiling))
+    if floor > ceiling:
+        raise InputError(f"`min_loss_scale` ({floor:g}) is above `max_loss_scale` ({ceiling:g}).")
+    return kind(min(max(float(start), floor), ceiling), floor, ceiling)
+
+
+def _is_scale(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and tf.float32.max >= value > 1 / tf.float32.max

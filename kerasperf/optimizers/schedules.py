@@ -1,0 +1,41 @@
+"""Learning-rate schedules that Keras lacks."""
+
+from typing import Any
+
+import keras
+from keras import ops
+from keras.optimizers import schedules
+
+from kerasperf.runtime.errors import check_count
+
+
+@keras.saving.register_keras_serializable(package="kerasperf")
+class WarmUp(schedules.LearningRateSchedule):
+    """Rises linearly to a schedule's first value, then follows it, counting from step 0.
+
+        WarmUp(keras.optimizers.schedules.CosineDecay(0.256, 450_000), steps=40_000)
+
+    Args:
+        schedule: A Keras schedule, or a constant rate.
+        steps: The updates that the rise takes.
+    """
+
+    def __init__(self, schedule: Any, steps: int) -> None:
+        check_count("steps", steps, minimum=0)
+        self.schedule = schedule
+        self.steps = steps
+
+    def __call__(self, step: Any) -> Any:
+        rising = self._rate(0) * (ops.cast(step, "float32") + 1) / max(self.steps, 1)
+        return ops.where(ops.less(step, self.steps), rising, self._rate(step))
+
+    def _rate(self, step: Any) -> Any:
+        rate = self.schedule(step) if callable(self.schedule) else self.schedule
+        return ops.cast(rate, "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule": keras.saving.serialize_keras_object(self.schedule), "steps": self.steps}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "WarmUp":
+        return cls(keras.saving.deserialize_keras_object(config["schedule"]), config["steps"])

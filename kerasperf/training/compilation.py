@@ -1,0 +1,67 @@
+"""`kp.compile`: `model.compile`, for float16 and for a job."""
+
+from typing import Any
+
+from kerasperf.distribute import job
+from kerasperf.optimizers.distributed import DistributedOptimizer, check_trainable
+from kerasperf.runtime.devices import current_device
+from kerasperf.runtime.errors import InputError
+from kerasperf.training.job_fit import JobFit
+from kerasperf.training.steps import Steps
+
+_OPTIMIZER_OPTIONS = (
+    "loss_scale",
+    "sparse",
+    "compression",
+    "accumulation_steps",
+    "min_loss_scale",
+    "max_loss_scale",
+    "max_consecutive_skips",
+)
+
+
+def compile(
+    model: Any,
+    optimizer: Any,
+    loss: Any = None,
+    metrics: Any = None,
+    jit_compile: bool | str = "auto",
+    **options: Any,
+) -> None:
+    """Compiles `model` with a `DistributedOptimizer`, and makes `fit` and `evaluate` job-aware.
+
+    Batches of unequal size count by their examples. In a job, metrics are those of all workers,
+    a stop on one stops all, and rank 0 alone shows progress and runs the callbacks that write.
+
+        kp.compile(model, keras.optimizers.SGD(0.1), "mse", accumulation_steps=4)
+
+    Args:
+        model: Any Keras model.
+        optimizer: A Keras optimizer, its name, or a `DistributedOptimizer`.
+        loss: As for `model.compile`. If it has a method `batch_weight(y_true)`, batches count
+            by that, such as their real tokens.
+        metrics: As for `model.compile`.
+        jit_compile: Whether to use XLA; "auto" does on a GPU.
+        **options: Arguments of `DistributedOptimizer` and of `model.compile`.
+    """
+    check_trainable(model.trainable_weights)
+    ours = {name: options.pop(name) for name in _OPTIMIZER_OPTIONS if name in options}
+    if not isinstance(optimizer, DistributedOptimizer):
+        optimizer = DistributedOptimizer(optimizer, **ours)
+    elif ours:
+        raise InputError(
+            f"`optimizer` is a DistributedOptimizer already. Give it {', '.join(ours)} itself."
+        )
+    if jit_compile == "auto" and not current_device().is_gpu:
+        jit_compile = False
+    given = {"loss": loss, "metrics": metrics}
+    options.update({name: value for name, value in given.items() if value is not None})
+    model.compile(optimizer=optimizer, jit_compile=jit_compile, **options)
+    adapt(model)
+
+
+def adapt(model: Any) -> None:
+    """Adds to a compiled model all that `compile` does beside the optimizer."""
+    Steps(model).install()
+    if job.size() > 1:
+        JobFit(model).install()

@@ -1,0 +1,181 @@
+"""The two callbacks that `fit` and `evaluate` get in a job: one before the user's, one after."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasperf.distribute import job, replicas
+from kerasperf.optimizers.distributed import update_of
+from kerasperf.runtime.errors import JobError
+from kerasperf.runtime.notices import notice
+from kerasperf.runtime.step_hooks import add_hook, remove_hook, take
+from kerasperf.training.job_metrics import JobMetrics, Logs, as_python
+
+_WRITERS = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
+)
+
+
+def for_this_rank(callbacks: list[Any]) -> list[Any]:
+    """Leaves Keras's callbacks that write or show something to rank 0."""
+    if job.rank() == 0:
+        return callbacks
+    return [
+        _RestoreOnly(callback)
+        if isinstance(callback, keras.callbacks.BackupAndRestore)
+        else callback
+        for callback in callbacks
+        if not isinstance(callback, _WRITERS)
+    ]
+
+
+class _RestoreOnly(keras.callbacks.Callback):
+    def __init__(self, backup: Any) -> None:
+        super().__init__()
+        self._backup = backup
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._backup.set_model(self.model)
+        self._backup.on_train_begin(logs)
+
+
+@tf.function(autograph=False)
+def _from_each(own: Any) -> Any:
+    """Every worker's whole number, in rank order."""
+    place = tf.one_hot(job.rank(), job.size(), dtype=tf.int64)
+    return job.engine().allreduce([place * own], "poll")[0]
+
+
+def _poll(own: int) -> list[int]:
+    return _from_each(tf.constant(int(own), tf.int64)).numpy().tolist()
+
+
+class Opening(keras.callbacks.Callback):
+    """Keeps the workers in step, and makes the logs that later callbacks see the job's.
+
+    Args:
+        length_is_certain: Whether this worker's data is sure to last for the epoch's steps.
+
+    Attributes:
+        evaluation: The job's logs from the latest evaluation.
+    """
+
+    def __init__(self, length_is_certain: bool = True) -> None:
+        super().__init__()
+        self._length_is_certain = length_is_certain
+        self._training: Logs = {}
+        self._epoch_logs: Logs = {}
+        self._has_evaluated = False
+        self.evaluation: Logs = {}
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._metrics = JobMetrics(model)
+
+    def release(self) -> None:
+        """Takes the hooks off the model."""
+        if self.model is not None:
+            remove_hook(self.model, self)
+            remove_hook(self.model, self, "test_function")
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        steps = self.params["steps"]
+        own = [steps, self._length_is_certain and steps is not None, self.params["epochs"]]
+        counts, certain, epochs = zip(*job.engine().gather_objects(own, "fit"), strict=True)
+        if len(set(counts)) > 1:
+            raise JobError(
+                f"The workers have different numbers of steps an epoch: {list(counts)}. Divide the "
+                "data with kp.shard, or give fit the same steps_per_epoch on all."
+            )
+        if len(set(epochs)) > 1:
+            raise JobError(f"The workers have different numbers of epochs: {list(epochs)}.")
+        self._length_is_certain = all(certain)
+        add_hook(self.model, self, self._train)
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        logs.update(as_python(self._training))
+        self._epoch_logs = dict(logs)
+
+    def on_train_end(self, logs: Logs) -> None:
+        logs.update(self._epoch_logs)
+        if update_of(self.model.optimizer).team.started:
+            update_of(self.model.optimizer).team.require_identical()
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        self._has_evaluated = False
+        add_hook(self.model, self, self._test, "test_function")
+
+    def on_test_end(self, logs: Logs) -> None:
+        self.evaluation = as_python(self._metrics.of(logs))
+        logs.update(self.evaluation)
+
+    def _train(self, run: Callable[[Any], Logs], iterator: Any) -> Logs:
+        if not self._length_is_certain:
+            batches = take(iterator, self.model.steps_per_execution)
+            counts = _poll(len(batches))
+            if min(counts) < max(counts):
+                notice(
+                    f"rank {counts.index(min(counts))} ran out of data before the others, so the "
+                    "epoch ends there for all. kp.shard on the examples evens the workers out."
+                )
+            if min(counts) == 0:
+                raise StopIteration
+            iterator = iter(batches[: min(counts)])
+        self._training = self._metrics.of(run(iterator))
+        return self._training
+
+    def _test(self, run: Callable[[Any], Logs], iterator: Any) -> Logs:
+        is_first, self._has_evaluated = not self._has_evaluated, True
+        try:
+            return run(iterator)
+        except StopIteration:
+            if not is_first:
+                raise
+        # This worker has no batch. Tracing a step builds its metrics, so that it can join in.
+        traced = tf.function(self.model.test_step).get_concrete_function(iterator.element_spec)
+        results = self.model.get_metrics_result()
+        return {key: results.get(key, tf.zeros(())) for key in traced.structured_outputs}
+
+
+class Closing(keras.callbacks.Callback):
+    """Shares what the user's callbacks have done: restored weights, or asked for a stop."""
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._is_first_epoch = True
+        model, team = self.model, update_of(self.model.optimizer).team
+        # Keras may call a model built before its layers are. The first step then does this.
+        if not all(_poll(model.built and all(layer.built for layer in model.layers))):
+            return
+        if type(model).train_step is keras.Model.train_step:
+            model.optimizer.build(model.trainable_weights)
+        if all(_poll(model.optimizer.built)):
+            team.start(model)
+        else:
+            share_weights(model)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        if self._is_first_epoch:
+            self._is_first_epoch = False
+            job.require_same("place in training", {"first epoch": epoch})
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self.model.stop_training = any(_poll(bool(self.model.stop_training)))
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self.model.stop_training = any(_poll(bool(self.model.stop_training)))
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        _poll(0)  # when `fit` returns on any worker, rank 0 has written its files
+
+
+def share_weights(model: Any) -> None:
+    """Gives all workers rank 0's weights, if the model is built."""
+    if all(_poll(model.built)):
+        job.require_same("model", replicas.describe(model.weights))
+        replicas.copy_from_first(model.weights)

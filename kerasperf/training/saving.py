@@ -1,0 +1,40 @@
+"""`kp.load_model`."""
+
+import importlib
+import os
+import pkgutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasperf import layers, models, optimizers
+from kerasperf.optimizers.distributed import DistributedOptimizer
+from kerasperf.runtime.errors import InputError
+from kerasperf.training.compilation import adapt
+
+
+def load_model(
+    path: str | os.PathLike[str], *, custom_objects: Any = None, compile: bool = True
+) -> Any:
+    """Opens a `.keras` file that uses kerasperf's classes, ready to go on training.
+
+    It runs no code from the file: Keras's safe mode is on.
+
+    Args:
+        path: The file.
+        custom_objects: The user's own classes by name, as for `keras.saving.load_model`.
+        compile: Whether to restore the optimizer and the loss too.
+    """
+    if not Path(path).is_file():
+        raise InputError(f"{path}: there is no such file.")
+    if not str(path).endswith(".keras") or not zipfile.is_zipfile(path):
+        raise InputError(f"{path}: this is not a .keras file, or it was cut short.")
+    for package in (layers, models, optimizers):  # importing a class registers it with Keras
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")
+    model = keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=True)
+    if isinstance(getattr(model, "optimizer", None), DistributedOptimizer):
+        adapt(model)
+    return model
