@@ -5,6 +5,7 @@ is therefore a small dataset of its own. What is missing from it afterwards is k
 slot, and is loaded again by Python, which can say what is wrong. No later batch moves.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from kerasperf.runtime import cores, settings
 
 SKIPPED = -1
 STOPPED = -2
-_BATCHES_AT_ONCE = 2  # the threads go on to the second while the first's last images finish
+_BATCH_A_THREAD_BYTES = 64 * 2**20
 
 # Given an example's index and a seed: its RGB pixels and index, or those of a stand-in for it,
 # or no pixels and SKIPPED or STOPPED.
@@ -33,10 +34,11 @@ class _Loaded(NamedTuple):
 
 
 @graph_only
-def load(plans: tf.data.Dataset, source: Source, view: View, rescue: Rescue) -> tf.data.Dataset:
+def load(
+    plans: tf.data.Dataset, batch_size: int, source: Source, view: View, rescue: Rescue
+) -> tf.data.Dataset:
     """Yields (images, indices) for each plan, in its order. The indices are as `rescue` says."""
-    in_force = settings.current()
-    threads = in_force.threads.data if in_force else cores.usable_cores()
+    batches_at_once, images_at_once = _parallelism(batch_size * math.prod(view.transform.shape) * 4)
 
     def rescue_arrays(index: np.ndarray, seed: np.ndarray) -> tuple[np.ndarray, np.int32]:
         pixels, found = rescue(int(index), seed.tolist())
@@ -59,7 +61,8 @@ def load(plans: tf.data.Dataset, source: Source, view: View, rescue: Rescue) -> 
     def load_batch(plan: Plan) -> tf.data.Dataset:
         indices, draws = plan
         rows = (tf.range(tf.size(indices)), indices, source.locate(indices), draws)
-        loaded = tf.data.Dataset.from_tensor_slices(rows).map(load_one, threads).ignore_errors()
+        loaded = tf.data.Dataset.from_tensor_slices(rows).map(load_one, images_at_once)
+        loaded = loaded.ignore_errors()
         no_images = tf.zeros([0, *view.transform.shape], view.dtype)
         nothing = tf.data.Dataset.from_tensors(_Loaded(indices[:0], no_images, indices[:0]))
         batch = loaded.batch(tf.size(indices, tf.int64)).concatenate(nothing)
@@ -96,9 +99,19 @@ def load(plans: tf.data.Dataset, source: Source, view: View, rescue: Rescue) -> 
             return tf.identity(images), tf.identity(indices)
 
     batches = plans.interleave(
-        load_batch, _BATCHES_AT_ONCE, num_parallel_calls=_BATCHES_AT_ONCE, deterministic=True
+        load_batch, batches_at_once, num_parallel_calls=batches_at_once, deterministic=True
     )
     return batches.map(complete)
+
+
+def _parallelism(batch_bytes: int) -> tuple[int, int | None]:
+    """How many batches load at once, and how many images of each; None is one after another."""
+    in_force = settings.current()
+    threads = in_force.threads.data if in_force else cores.usable_cores()
+    # Handing out single images costs about as much as decoding a small one.
+    if threads * batch_bytes <= _BATCH_A_THREAD_BYTES:
+        return threads, None
+    return 2, threads  # the threads go on to the second while the first's last images finish
 
 
 def deliver(batches: tf.data.Dataset) -> tf.data.Dataset:

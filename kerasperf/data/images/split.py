@@ -114,8 +114,8 @@ class ImageSplit:
         planned = plans.shuffled(
             self._planned, batch_size, seed=seed, rank=rank, size=size, start_step=start_step
         )
-        batches = loader.load(planned, self._source, view, rescue).enumerate(start_step)
-        batches = batches.map(label, num_parallel_calls=2 if mixup else None)
+        batches = loader.load(planned, batch_size, self._source, view, rescue)
+        batches = batches.enumerate(start_step).map(label, num_parallel_calls=2 if mixup else None)
         endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
         steps = plans.steps_per_epoch(len(self._planned), batch_size * size)
         return Batches(loader.deliver(batches.apply(endless)), steps)
@@ -143,8 +143,9 @@ class ImageSplit:
             images = tf.cond(tf.reduce_all(kept), lambda: images, lambda: images[kept])
             return images, tf.gather(self._labels, indices[kept])
 
+        planned = plans.in_order(own, batch_size)
         batches = loader.load(
-            plans.in_order(own, batch_size), self._source, view, lambda i, _: self._decode(i, view)
+            planned, batch_size, self._source, view, lambda index, _: self._decode(index, view)
         )
         batches = batches.map(label).filter(plans.graph_only(lambda _, y: tf.size(y) > 0))
         return Batches(loader.deliver(batches), math.ceil(len(own) / batch_size))
