@@ -1,0 +1,7 @@
+"""Parallel text: two files in, batches of token ids out."""
+
+from kerasperf.data.text.batches import TextBatches, synthetic_text
+from kerasperf.data.text.corpus import ParallelCorpus
+from kerasperf.data.text.vocabulary import Vocabulary
+
+__all__ = ["ParallelCorpus", "TextBatches", "Vocabulary", "synthetic_text"]

@@ -1,0 +1,168 @@
+"""Training batches, each a pure function of the seed, the step and the worker."""
+
+from typing import Any
+
+import numpy as np
+
+from kerasperf.data.text.corpus import ParallelCorpus
+from kerasperf.data.text.shapes import MULTIPLE, Shape, group_by_shape, round_up
+from kerasperf.data.text.vocabulary import BOS, EOS, UNK
+from kerasperf.distribute import job
+from kerasperf.runtime.errors import InputError, check_count
+from kerasperf.runtime.settings import with_data_threads
+
+
+class TextBatches:
+    """This worker's shuffled batches of a corpus, in a few fixed shapes.
+
+    An epoch uses every pair once. The pairs of one update have one shape, and are dealt among
+    its workers and micro-batches, so all have the same work and the same number of steps. Rows
+    that no pair fills are all padding.
+
+        batches = kp.data.text.TextBatches(corpus, batch_tokens=4096)
+        model.fit(batches.dataset(), steps_per_epoch=batches.steps_per_epoch, epochs=8)
+
+    The dataset is this worker's part already, so it must not go through `kp.shard`.
+
+    Args:
+        corpus: The pairs.
+        batch_tokens: The most tokens, padding included, on either side of a worker's batch.
+        batch_size: Or else, the rows of a worker's batch. N workers with B rows then make the
+            updates that one would with N * B.
+        seed: Sets the order of every epoch.
+        accumulation_steps: The micro-batches in an update.
+        rank: This worker's number; by default, its number in the job.
+        size: The number of workers; by default, the job's.
+
+    Attributes:
+        steps_per_epoch: Batches in an epoch, the same on every worker.
+        shapes: The rows, source length and target length of each kind of batch.
+        real_tokens: Source and target tokens in an epoch, over all workers.
+        padding_share: The part of an epoch's computed tokens that is padding.
+    """
+
+    def __init__(
+        self,
+        corpus: ParallelCorpus,
+        *,
+        batch_tokens: int | None = None,
+        batch_size: int | None = None,
+        seed: int = 0,
+        accumulation_steps: int = 1,
+        rank: int | None = None,
+        size: int | None = None,
+    ) -> None:
+        self._rank = job.rank() if rank is None else rank
+        self._size = job.size() if size is None else size
+        check_count("seed", seed, 0)
+        check_count("accumulation_steps", accumulation_steps)
+        check_count("rank", self._rank, 0)
+        check_count("size", self._size, self._rank + 1)
+        longest = round_up(int(corpus.lengths.max()))
+        batch_rows(longest, batch_tokens, batch_size)
+        self._corpus = corpus
+        self._seed = seed
+        self._accumulation = accumulation_steps
+        self._parts = parts = self._size * accumulation_steps
+
+        def rows(shape: Shape) -> int:
+            return batch_rows(max(shape), batch_tokens, batch_size)
+
+        groups = group_by_shape(corpus.lengths, lambda shape: rows(shape) * parts)
+        self.shapes = [(rows(shape), *shape) for shape in groups]
+        self._members = list(groups.values())
+        self._updates = [-(-len(pairs) // (rows(shape) * parts)) for shape, pairs in groups.items()]
+        self._plan: tuple[int, np.ndarray, list[np.ndarray]] | None = None
+
+        self.steps_per_epoch = sum(self._updates) * accumulation_steps
+        self.real_tokens = int(corpus.lengths.sum(dtype="int64"))
+        computed = np.dot(self._updates, [n * (s + t) * parts for n, s, t in self.shapes])
+        self.padding_share = 1 - self.real_tokens / int(computed)
+
+    def pairs(self, step: int) -> tuple[np.ndarray, tuple[int, int, int]]:
+        """The numbers of the pairs in batch `step`, counted over all epochs, and its shape."""
+        epoch, step = divmod(step, self.steps_per_epoch)
+        update, micro_batch = divmod(step, self._accumulation)
+        order, members = self._epoch_plan(epoch)
+        kind, turn = order[update]
+        # Taking every n-th pair spreads the shortfall, so that no update is nearly empty.
+        pairs = members[kind][turn :: self._updates[kind]]
+        return pairs[micro_batch * self._size + self._rank :: self._parts], self.shapes[kind]
+
+    def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The source and target ids of batch `step`, counted over all epochs."""
+        pairs, (rows, source_length, target_length) = self.pairs(int(step))
+        sources = np.zeros((rows, source_length), "int32")
+        targets = np.zeros((rows, target_length), "int32")
+        for row, pair in enumerate(pairs.tolist()):
+            source, target = self._corpus[pair]
+            sources[row, : len(source)] = source
+            targets[row, : len(target)] = target
+        return sources, targets
+
+    def dataset(self, first_step: int = 0) -> Any:
+        """An endless `tf.data.Dataset` of `((source_ids, target_ids), target_ids)`.
+
+        It begins at batch `first_step` without reading those before.
+        """
+        import tensorflow as tf
+
+        check_count("first_step", first_step, 0)
+
+        def load(step: Any) -> Any:
+            ids = tf.numpy_function(self.batch, [step], (tf.int32, tf.int32), stateful=False)
+            sources, targets = (tf.ensure_shape(side, (None, None)) for side in ids)
+            return (sources, targets), targets
+
+        options = tf.data.Options()
+        # Steps in parallel would gain nothing under the GIL, and replan at each epoch's end.
+        options.experimental_optimization.map_parallelization = False
+        dataset = tf.data.Dataset.counter(first_step).map(load).prefetch(4)
+        return with_data_threads(dataset.with_options(options))
+
+    def _epoch_plan(self, epoch: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each update's shape and turn within it, and each shape's pairs, shuffled."""
+        plan = self._plan
+        if plan is None or plan[0] != epoch:
+            plan = self._plan = None  # frees the last epoch's before this one's is made
+            chance = np.random.default_rng([self._seed, epoch])
+            kinds = np.repeat(np.arange(len(self._updates)), self._updates)
+            turns = np.concatenate([np.arange(count) for count in self._updates])
+            order = chance.permutation(np.stack([kinds, turns], axis=1))
+            plan = self._plan = (epoch, order, [chance.permutation(m) for m in self._members])
+        return plan[1:]
+
+
+def batch_rows(length: int, batch_tokens: int | None, batch_size: int | None) -> int:
+    """The rows of a batch whose longer side is padded to `length`."""
+    if (batch_tokens is None) == (batch_size is None):
+        raise InputError(
+            "Give one of `batch_tokens` and `batch_size`. "
+            f"Received: batch_tokens={batch_tokens}, batch_size={batch_size}."
+        )
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+        return batch_size
+    if not isinstance(batch_tokens, int | np.integer) or batch_tokens < length:
+        raise InputError(
+            f"`batch_tokens` must be a whole number that holds the longest sentence, which is "
+            f"padded to {length} tokens. Received: {batch_tokens!r}."
+        )
+    rows = int(batch_tokens) // length
+    return rows if rows < MULTIPLE else rows - rows % MULTIPLE
+
+
+def synthetic_text(batch_size: int, length: int, vocabulary_size: int, *, seed: int = 0) -> Any:
+    """An endless dataset that repeats one batch of random sentences, with no padding.
+
+    Workers get different sentences, and so different rows in a sparse gradient.
+    """
+    import tensorflow as tf
+
+    check_count("batch_size", batch_size)
+    check_count("sequence_length", length, 3)
+    check_count("vocabulary_size", vocabulary_size, UNK + 2)
+    chance = np.random.default_rng([seed, job.rank()])
+    ids = chance.integers(UNK + 1, vocabulary_size, (2, batch_size, length), "int32")
+    ids[..., 0], ids[..., -1] = BOS, EOS
+    return tf.data.Dataset.from_tensors(((ids[0], ids[1]), ids[1])).repeat()

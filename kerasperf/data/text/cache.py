@@ -1,0 +1,127 @@
+"""Files that are built once from their inputs, and named after them.
+
+An entry is its content, then that content's CRC-32. It appears whole or not at all. Workers that
+want it together take turns on a lock, so the first builds it. Where locks do not reach across
+hosts, each host builds the same bytes, and either copy may stay.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import stat
+import tempfile
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from kerasperf.data.text.lines import STANDARD_INPUT, PathLike
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice
+
+_FORMAT = 1
+_CHECK_BYTES = 4
+_ABANDONED_SECONDS = 3600
+
+
+def file_digest(path: PathLike) -> str:
+    """A hash of the file's bytes. Its size and time of change can stay when they do not."""
+    try:
+        if path == STANDARD_INPUT or not stat.S_ISREG(os.stat(path).st_mode):
+            raise InputError(
+                f"{path} is not a file. Training text is read more than once, so a pipe will "
+                "not do; a compressed file can be given as it is."
+            )
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def cache_folder(chosen: PathLike | None) -> Path:
+    """Creates the chosen folder, or the user's cache folder, or failing that a temporary one."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(chosen) if chosen else Path(home, "kerasperf", "text")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not chosen:
+            tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if chosen:
+            raise InputError(f"Cannot use `cache_dir` {folder}: {error.strerror}.") from None
+        notice(f"cannot write to {folder}, so every run tokenises anew. Choose a `cache_dir`.")
+        folder = Path(tempfile.mkdtemp(prefix="kerasperf-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def open_entry(
+    folder: Path, kind: str, inputs: object, build: Callable[[], Iterable[bytes]]
+) -> tuple[BinaryIO, int]:
+    """Opens the entry for `inputs`, building it if it is missing or damaged.
+
+    Returns:
+        The open file, which stays readable if the entry is deleted, and its content's size.
+    """
+    key = hashlib.sha256(json.dumps([_FORMAT, inputs]).encode()).hexdigest()[:32]
+    path = folder / f"{key}.{kind}"
+    try:
+        entry = _open_if_sound(path)
+        if entry is None:
+            with _locked(folder / f"{key}.lock"):
+                entry = _open_if_sound(path) or _write(path, build)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the text cache in {folder}: {error.strerror}. Choose another `cache_dir`."
+        ) from None
+    size = entry.seek(0, os.SEEK_END) - _CHECK_BYTES
+    entry.seek(0)
+    return entry, size
+
+
+def _open_if_sound(path: Path) -> BinaryIO | None:
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        return None
+    left, check = os.fstat(file.fileno()).st_size - _CHECK_BYTES, 0
+    while left > 0 and (block := file.read(min(left, 1 << 20))):
+        left, check = left - len(block), zlib.crc32(block, check)
+    if file.read() == check.to_bytes(_CHECK_BYTES):
+        return file
+    file.close()
+    notice(f"the cache file {path} is damaged, and is built again.")
+    return None
+
+
+def _write(path: Path, build: Callable[[], Iterable[bytes]]) -> BinaryIO:
+    for other in path.parent.glob("*.partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
+                other.unlink()
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            check = 0
+            for block in build():
+                file.write(block)
+                check = zlib.crc32(block, check)
+            file.write(check.to_bytes(_CHECK_BYTES))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return path.open("rb")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
+        yield

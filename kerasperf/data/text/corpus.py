@@ -1,0 +1,170 @@
+"""A parallel corpus, tokenised once and read from disk a pair at a time."""
+
+import hashlib
+import json
+import os
+import struct
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from kerasperf.data.text import cache
+from kerasperf.data.text.lines import PathLike, read_pairs
+from kerasperf.data.text.vocabulary import Vocabulary, sentencepiece
+from kerasperf.runtime.errors import InputError, check_count
+from kerasperf.runtime.notices import notice
+
+MAX_TOKENS = 1024
+
+_CHUNK_CHARACTERS = 1 << 19
+# A cache entry: each pair's source and target ids; each pair's two lengths; then this.
+_COUNTS = struct.Struct("<3q")  # pairs kept, empty on a side, too long
+_LENGTH = np.dtype("<u2")
+
+
+class ParallelCorpus:
+    """The sentence pairs of two text files, as token ids between BOS and EOS.
+
+    The ids are kept in a cache on disk, named after the files' content and the vocabulary.
+    Memory holds only each pair's lengths and place. A pair with an empty or overlong side is
+    dropped whole, and counted.
+
+        corpus = kp.data.text.ParallelCorpus("train.en", "train.de", vocabulary_size=8000)
+        source_ids, target_ids = corpus[0]
+
+    Args:
+        source: A text file with a sentence on each line.
+        target: Their translations, line for line.
+        vocabulary: A `Vocabulary`. By default one is learnt from both files.
+        vocabulary_size: The most pieces to learn.
+        max_length: The most tokens on either side of a pair, BOS and EOS included.
+        cache_dir: By default `kerasperf/text` in the user's cache folder.
+
+    Attributes:
+        vocabulary: The vocabulary, given or learnt.
+        lengths: The source and target length of each pair, (pairs, 2).
+        empty: Pairs dropped for an empty side.
+        too_long: Pairs dropped for their length.
+        digest: A hash of all that the ids depend on.
+    """
+
+    def __init__(
+        self,
+        source: PathLike,
+        target: PathLike,
+        *,
+        vocabulary: Vocabulary | None = None,
+        vocabulary_size: int = 32768,
+        max_length: int = 256,
+        cache_dir: PathLike | None = None,
+    ) -> None:
+        check_count("max_length", max_length, 3)
+        if max_length > MAX_TOKENS:
+            raise InputError(f"`max_length` must be at most {MAX_TOKENS}. Received: {max_length}.")
+        files = _Files(source, target)
+        folder = cache.cache_folder(cache_dir)
+        self.vocabulary = vocabulary or _learn_vocabulary(files, vocabulary_size, folder)
+        self._dtype = np.dtype("<u2" if self.vocabulary.size <= 1 << 16 else "<u4")
+        inputs = [files.digests, self.vocabulary.digest, int(max_length)]
+        self.digest = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+        self._file, size = cache.open_entry(
+            folder, "tokens", inputs, lambda: self._tokenise(files, max_length)
+        )
+        weakref.finalize(self, self._file.close)
+
+        self._file.seek(size - _COUNTS.size)
+        kept, self.empty, self.too_long = _COUNTS.unpack(self._file.read(_COUNTS.size))
+        index_bytes = kept * 2 * _LENGTH.itemsize
+        self._file.seek(size - _COUNTS.size - index_bytes)
+        self.lengths = np.frombuffer(self._file.read(index_bytes), _LENGTH).reshape(kept, 2)
+        self._ends = self.lengths.sum(axis=1, dtype="int64")
+        np.cumsum(self._ends, out=self._ends)
+
+        dropped = f"{self.empty} with an empty side and {self.too_long} over {max_length} tokens"
+        if not kept:
+            raise InputError(f"{source} and {target} have no usable pair: {dropped}.")
+        if self.empty or self.too_long:
+            notice(f"{source} and {target}: kept {kept} pairs; dropped {dropped}.")
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, pair: int) -> tuple[np.ndarray, np.ndarray]:
+        source_length, target_length = self.lengths[pair].tolist()
+        count, width = source_length + target_length, self._dtype.itemsize
+        # Not a memory map, whose pages would count as this process's once an epoch touched them.
+        data = os.pread(self._file.fileno(), count * width, (self._ends[pair] - count) * width)
+        ids = np.frombuffer(data, self._dtype)
+        return ids[:source_length], ids[source_length:]
+
+    def _tokenise(self, files: "_Files", max_length: int) -> Iterator[bytes]:
+        notice(f"tokenising {files.source} and {files.target}.")
+        index = bytearray()
+        kept = empty = too_long = 0
+        for sentences in _chunks(files.pairs()):
+            ids, lengths = self.vocabulary.encode_flat(sentences)
+            lengths = lengths.reshape(-1, 2)
+            is_empty = lengths.min(axis=1) == 2
+            is_long = (lengths.max(axis=1) > max_length) & ~is_empty
+            keep = ~(is_empty | is_long)
+            yield ids[np.repeat(keep, lengths.sum(axis=1))].astype(self._dtype).tobytes()
+            index += lengths[keep].astype(_LENGTH).tobytes()
+            kept, empty, too_long = (
+                kept + keep.sum(),
+                empty + is_empty.sum(),
+                too_long + is_long.sum(),
+            )
+        yield bytes(index)
+        yield _COUNTS.pack(kept, empty, too_long)
+
+
+class _Files:
+    """Two files, whose pairs are known to come from the content that `digests` names."""
+
+    def __init__(self, source: PathLike, target: PathLike) -> None:
+        self.source, self.target = source, target
+        self.digests = self._hash()
+
+    def _hash(self) -> list[str]:
+        return [cache.file_digest(self.source), cache.file_digest(self.target)]
+
+    def pairs(self) -> Iterator[tuple[str, str]]:
+        has_text = False
+        for pair in read_pairs(self.source, self.target):
+            has_text = has_text or all(pair)
+            yield pair
+        if self._hash() != self.digests:
+            raise InputError(f"{self.source} or {self.target} changed while it was being read.")
+        if not has_text:
+            raise InputError(f"{self.source} and {self.target} have no line with text in both.")
+
+
+def _learn_vocabulary(files: _Files, size: int, folder: Path) -> Vocabulary:
+    check_count("vocabulary_size", size, 8)
+
+    def learn() -> Iterator[bytes]:
+        notice(f"learning a vocabulary from {files.source} and {files.target}.")
+        yield Vocabulary.train(files.pairs(), size).model
+
+    inputs = [files.digests, int(size), sentencepiece().__version__]
+    file, length = cache.open_entry(folder, "vocabulary", inputs, learn)
+    with file:
+        vocabulary = Vocabulary(file.read(length))
+    if vocabulary.size < size:
+        notice(f"the corpus is small, so its vocabulary has {vocabulary.size} pieces, not {size}.")
+    return vocabulary
+
+
+def _chunks(pairs: Iterable[tuple[str, str]]) -> Iterator[list[str]]:
+    """Sources and targets in turn, a bounded amount of text at a time."""
+    chunk: list[str] = []
+    characters = 0
+    for source, target in pairs:
+        chunk += (source, target)
+        characters += len(source) + len(target) + 2
+        if characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    yield chunk
