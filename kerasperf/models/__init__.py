@@ -3,7 +3,18 @@
 model = kp.models.create("resnet50", classes=10, pretrained="microsoft/resnet-50")
 """
 
+from typing import TYPE_CHECKING
+
 from kerasperf.models import pretrained
 from kerasperf.models.registry import create, names
+from kerasperf.runtime.lazy import lazy_exports
 
-__all__ = ["create", "names", "pretrained"]
+if TYPE_CHECKING:
+    from kerasperf.models.decoding import BeamSearch
+    from kerasperf.models.transformer_loss import TokenCrossentropy
+
+__all__ = ["BeamSearch", "TokenCrossentropy", "create", "names", "pretrained"]
+
+__getattr__, _ = lazy_exports(
+    __name__, {"decoding": ["BeamSearch"], "transformer_loss": ["TokenCrossentropy"]}
+)

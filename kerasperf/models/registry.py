@@ -43,12 +43,32 @@ def _classifier(
     return Entry(builder, "classification", parameters, defaults, shape)
 
 
+def _transformer(parameters: int, vocabulary_size: int, dropout: float, **shape: Any) -> Entry:
+    defaults = {
+        "vocabulary_size": vocabulary_size,
+        "sharing": "all",
+        "dropout": dropout,
+        "attention_dropout": 0.1,
+        "relu_dropout": dropout,
+    }
+    return Entry("transformer.Transformer", "translation", parameters, defaults, shape)
+
+
 MODELS: Mapping[str, Entry] = {
     "resnet20": _classifier("resnet.cifar_resnet", 272_474, 32, classes=10, depths=(3, 3, 3)),
     "resnet50": _classifier("resnet.resnet", 25_557_032, 224, depths=(3, 4, 6, 3)),
     "resnet101": _classifier("resnet.resnet", 44_549_160, 224, depths=(3, 4, 23, 3)),
     "resnet152": _classifier("resnet.resnet", 60_192_808, 224, depths=(3, 8, 36, 3)),
     "inception3": _classifier("inception.inception3", 23_817_352, 299),
+    "transformer_tiny": _transformer(
+        1_171_968, 4000, 0.1, width=128, hidden_width=256, heads=4, depth=2
+    ),
+    "transformer_base": _transformer(
+        60_880_896, 32768, 0.1, width=512, hidden_width=2048, heads=8, depth=6
+    ),
+    "transformer_big": _transformer(
+        209_842_176, 32768, 0.3, width=1024, hidden_width=4096, heads=16, depth=6
+    ),
 }
 
 
@@ -72,7 +92,8 @@ def create(name: str, **overrides: Any) -> "keras.Model":
         name: One of `names()`.
         **overrides: For an image model: `classes`; `image_size`, the side of its square input;
             `data_format`, "channels_last" or "channels_first"; and `pretrained`, a Hugging Face
-            Hub name or a folder with published weights.
+            Hub name or a folder with published weights. For a `Transformer`: `vocabulary_size`,
+            `sharing`, `dropout`, `attention_dropout` and `relu_dropout`.
 
     Raises:
         InputError: The name or an override is unknown, or a value does not suit the model.

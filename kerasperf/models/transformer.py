@@ -1,0 +1,171 @@
+"""The Transformer of Vaswani et al. (2017), with layer norm before each sublayer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasperf.layers.attention import KeysAndValues, causal_bias, padding_bias
+from kerasperf.layers.transformer import BlockShape, DecoderBlock, EncoderBlock, TokenTable
+from kerasperf.layers.transformer_dropout import CheapDropout
+from kerasperf.layers.transformer_norm import LayerNorm
+from kerasperf.runtime.errors import InputError, check_choice, check_count
+
+SHARING = ("all", "embeddings", "none")
+
+
+@keras.saving.register_keras_serializable(package="kerasperf")
+class Transformer(keras.Model):
+    """An encoder-decoder that gives, for each target token, logits from the tokens before it.
+
+    Its input is `(source_ids, target_ids)`, each (batch, length) and padded on the right with 0.
+    The model shifts the target itself, so the same ids are the labels:
+
+        model = kp.models.create("transformer_tiny", vocabulary_size=4000)
+        model.compile("adam", kp.models.TokenCrossentropy())
+        model.fit((source_ids, target_ids), target_ids)
+
+    The logits, (batch, target length, vocabulary_size), have the compute dtype.
+
+    Args:
+        vocabulary_size: Tokens in the joint vocabulary.
+        width: The size of each token's vector.
+        hidden_width: The size of the feed-forward networks' hidden layer.
+        heads: Attention heads.
+        depth: Blocks in the encoder, and in the decoder.
+        dropout: The rate on the embeddings and on each sublayer's output.
+        attention_dropout: The rate on the attention weights.
+        relu_dropout: The rate in the feed-forward networks.
+        sharing: "all" makes one matrix both embeddings and the output projection. "embeddings"
+            gives the projection its own, and "none" makes three. A matrix that is only looked
+            up has a sparse gradient.
+    """
+
+    def __init__(
+        self,
+        vocabulary_size: int = 32768,
+        width: int = 512,
+        hidden_width: int = 2048,
+        heads: int = 8,
+        depth: int = 6,
+        dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        relu_dropout: float = 0.1,
+        sharing: str = "all",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        shape = BlockShape(width, hidden_width, heads, dropout, attention_dropout, relu_dropout)
+        _check(shape)
+        check_count("vocabulary_size", vocabulary_size, 4)
+        check_count("depth", depth)
+        check_choice("sharing", sharing, SHARING)
+        self.vocabulary_size = vocabulary_size
+        self.width = width
+        self.hidden_width = hidden_width
+        self.heads = heads
+        self.depth = depth
+        self.dropout = dropout
+        self.attention_dropout = attention_dropout
+        self.relu_dropout = relu_dropout
+        self.sharing = sharing
+
+        policy = self.dtype_policy
+        names = {
+            "all": ["embedding"],
+            "embeddings": ["embedding", "projection"],
+            "none": ["source_embedding", "target_embedding", "projection"],
+        }[sharing]
+        self.tables = [TokenTable(vocabulary_size, width, dtype=policy, name=n) for n in names]
+        self.embedding_dropout = CheapDropout(dropout, dtype=policy, name="embedding_dropout")
+        self.encoder = [EncoderBlock(shape, dtype=policy, name=f"encoder{i}") for i in range(depth)]
+        self.encoder_norm = LayerNorm(width, dtype=policy, name="encoder_norm")
+        self.decoder = [DecoderBlock(shape, dtype=policy, name=f"decoder{i}") for i in range(depth)]
+        self.decoder_norm = LayerNorm(width, dtype=policy, name="decoder_norm")
+        self.built = True
+
+    def call(self, inputs: Sequence[Any], training: bool | None = False) -> Any:
+        source_ids, target_ids = (ops.cast(ids, "int32") for ids in inputs)
+        source, source_bias = self.encode(source_ids, training)
+        previous_ids = ops.pad(target_ids[:, :-1], ((0, 0), (1, 0)))
+        return self.logits(self.decode(previous_ids, source, source_bias, training))
+
+    def encode(self, ids: Any, training: bool | None = False) -> tuple[list[KeysAndValues], Any]:
+        """Returns the source's keys and values for each decoder block, and its padding bias."""
+        is_real = ops.not_equal(ids, 0)
+        bias = padding_bias(is_real)
+        states = self.embedding_dropout(self.tables[0](ids), training=training)
+        for block in self.encoder:
+            states = block(states, bias, training=training)
+        # With zeros at the padding, an empty source gives the same however far it is padded.
+        memory = self.encoder_norm(states) * ops.cast(is_real, states.dtype)[..., None]
+        return [block.source_attention.keys_and_values(memory) for block in self.decoder], bias
+
+    def decode(
+        self,
+        previous_ids: Any,
+        source: Sequence[KeysAndValues],
+        source_bias: Any,
+        training: bool | None = False,
+    ) -> Any:
+        """Returns the decoder's state at every position. `previous_ids` begin with a 0."""
+        # Padding follows every real token, so hiding the future hides it too.
+        bias = causal_bias(ops.shape(previous_ids)[1])
+        states = self.embedding_dropout(self._embed_target(previous_ids), training=training)
+        for block, memory in zip(self.decoder, source, strict=True):
+            states = block(states, bias, memory, source_bias, training=training)
+        return states
+
+    def extend(
+        self,
+        last_ids: Any,
+        past: Sequence[KeysAndValues],
+        source: Sequence[KeysAndValues],
+        source_bias: Any,
+    ) -> tuple[Any, list[KeysAndValues]]:
+        """`decode` for one more position. Returns its state, and each block's longer past.
+
+        `last_ids` is (sentences * beams, 1), and `source` has one entry a sentence.
+        """
+        states = self._embed_target(last_ids, first_position=ops.shape(past[0][0])[2])
+        longer = []
+        for block, own, memory in zip(self.decoder, past, source, strict=True):
+            states, own = block.extend(states, own, memory, source_bias)
+            longer.append(own)
+        return states, longer
+
+    def logits(self, states: Any) -> Any:
+        """Scores every token of the vocabulary from the decoder's states."""
+        return self.tables[-1].logits(self.decoder_norm(states))
+
+    def _embed_target(self, ids: Any, first_position: Any = 0) -> Any:
+        table = self.tables[1 if self.sharing == "none" else 0]
+        return table(ids, first_position=first_position)
+
+    def compute_output_spec(self, inputs: Sequence[Any], training: Any = False) -> Any:
+        return keras.KerasTensor((*inputs[1].shape, self.vocabulary_size), self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        own = ("vocabulary_size", "depth", "sharing", *BlockShape._fields)
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            **{argument: getattr(self, argument) for argument in own},
+        }
+
+
+def _check(shape: BlockShape) -> None:
+    check_count("width", shape.width, 4)
+    check_count("hidden_width", shape.hidden_width)
+    check_count("heads", shape.heads)
+    if shape.width % 2 or shape.width % shape.heads:
+        raise InputError(
+            "`width` must be even and a multiple of `heads`. "
+            f"Received: width={shape.width}, heads={shape.heads}."
+        )
+    for argument in ("dropout", "attention_dropout", "relu_dropout"):
+        rate = getattr(shape, argument)
+        if not 0 <= rate < 1:
+            raise InputError(f"`{argument}` must be at least 0 and under 1. Received: {rate!r}.")
