@@ -1,14 +1,44 @@
 """The job that this process belongs to."""
 
-from kerasperf.distribute.engine import Engine
-from kerasperf.distribute.single import SingleEngine
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-_engine: Engine = SingleEngine()
+from kerasperf.distribute.discovery import discover
+from kerasperf.distribute.engine import Engine
+from kerasperf.distribute.roll_call import name_ranks
+from kerasperf.distribute.single import SingleEngine
+from kerasperf.runtime.errors import JobError
+
+_SINGLE = SingleEngine()
+_LONGEST_VALUE = 200
+_engine: Engine | None = None
+
+
+def in_job() -> bool:
+    """Whether this process was started as one of several ranks. Needs no `kp.init`."""
+    return discover() is not None
 
 
 def engine() -> Engine:
-    """The engine that joins this worker to the others."""
-    return _engine
+    """The engine that joins this worker to the others.
+
+    Raises:
+        JobError: This process is one of several ranks, and has not called `kp.init`.
+    """
+    if _engine is not None:
+        return _engine
+    if placement := discover():
+        raise JobError(
+            f"{placement}, but it has not joined the job, so each rank would train alone. Call "
+            "kp.init() at the start of the program."
+        )
+    return _SINGLE
+
+
+def set_engine(joined: Engine | None) -> None:
+    global _engine
+    _engine = joined
 
 
 def rank() -> int:
@@ -24,3 +54,36 @@ def size() -> int:
 def local_rank() -> int:
     """This worker's number among those on its host, from 0."""
     return engine().local_rank
+
+
+def require_same(what: str, values: Mapping[str, Any]) -> None:
+    """Raises `JobError` on every rank unless all pass equal JSON-compatible `values`.
+
+    The error names `what` is compared, such as "models", the first key that differs, and each
+    rank's value for it. All ranks must call this at the same point, eagerly.
+    """
+    if size() == 1:
+        return
+    # Under one name whatever `what` is, so that ranks which check different things find out.
+    gathered = engine().gather_objects([what, dict(values)], "kerasperf agreement")
+    if difference := describe_difference([{"what they compare": kind} for kind, _ in gathered]):
+        raise JobError(f"The ranks differ in {difference}. All must run the same program.")
+    if difference := describe_difference([theirs for _, theirs in gathered]):
+        raise JobError(f"The ranks' {what} differ in {difference}. They must be the same on all.")
+
+
+def describe_difference(values: Sequence[Mapping[str, Any]]) -> str | None:
+    """The first key on which the ranks' `values` differ, with who holds what; else None."""
+    for key in dict.fromkeys(key for theirs in values for key in theirs):
+        holders: dict[str, list[int]] = {}
+        for index, theirs in enumerate(values):
+            text = json.dumps(theirs[key], sort_keys=True) if key in theirs else "missing"
+            holders.setdefault(text, []).append(index)
+        if len(holders) > 1:
+            held = (f"{_short(text)} on {name_ranks(ranks)}" for text, ranks in holders.items())
+            return f"{key}: {'; '.join(held)}"
+    return None
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -1,14 +1,24 @@
 """`kp.init`: sets this process up, and joins the job if there is one."""
 
-from kerasperf.runtime import settings
+from kerasperf.distribute import job, joining, variables
+from kerasperf.distribute.discovery import Placement, discover
+from kerasperf.distribute.single import SingleEngine
+from kerasperf.distribute.watchdog import Watchdog
+from kerasperf.runtime import notices, settings
 from kerasperf.runtime.configure import configure
+from kerasperf.runtime.errors import JobError, check_choice
 from kerasperf.runtime.precision import check_precision, notice_if_emulated
+from kerasperf.runtime.version import VERSION
+
+_placement: Placement | None = None
+_watchdog: Watchdog | None = None
 
 
 def init(
     precision: str = "mixed_float16",
     engine: str = "auto",
     *,
+    timeout: float | None = None,
     intra_op_threads: int | None = None,
     inter_op_threads: int | None = None,
     data_threads: int | None = None,
@@ -17,12 +27,54 @@ def init(
     allocator: bool = True,
     verbose: bool = False,
 ) -> settings.Settings:
+    """Sets the threads, allocator, device and precision, and joins the job if there is one.
+
+    Call it first, on every rank. It works after `import keras` too, and says which settings came
+    too late. An argument wins over your environment variables, which win over the defaults.
+    Calling it again changes the precision and the timeout; the job stays as it is.
+
+        import kerasperf as kp
+        kp.init(precision="mixed_float16")
+        import keras
+
+    Args:
+        precision: The Keras dtype policy: "mixed_float16", "mixed_bfloat16" or "float32".
+        engine: What joins the ranks of a job: "horovod", "tensorflow", or "auto" for the one
+            that suits the launcher. "single" leaves each rank to work alone.
+        timeout: The seconds that a rank waits for the others before it ends the job; `math.inf`
+            for no limit. The default is KERASPERF_TIMEOUT, or else 600.
+        intra_op_threads: Threads that share the work of one op.
+        inter_op_threads: Ops that may run at once.
+        data_threads: Threads of tf.data's private pool.
+        gpu_threads: Threads that only launch GPU kernels.
+        onednn: Whether to use oneDNN's CPU kernels. By default they are used.
+        allocator: Whether to keep freed memory in the process, when training on a CPU.
+        verbose: Whether to show TensorFlow's routine start-up lines.
+
+    Returns:
+        The settings in force.
+
+    Raises:
+        InputError: An argument or an environment variable is not valid.
+        JobError: This process is one of several ranks and no engine can join them, or the ranks
+            differ in their precision, engine, kind of device or library versions.
+    """
+    global _placement, _watchdog
     check_precision(precision)
+    check_choice("engine", engine, variables.ENGINES)
+    seconds = variables.choose_timeout(timeout)
+    if _watchdog is None:
+        _placement = discover()
+    elif engine not in ("auto", job.engine().name):
+        raise JobError(f'This process has joined its job with engine="{job.engine().name}".')
+    placement = _placement
+    notices.set_speaker(placement is None or placement.rank == 0)
+
     chosen = configure(
         precision,
-        local_rank=0,
-        local_size=1,
-        maybe_pinned=False,
+        local_rank=placement.local_rank if placement else 0,
+        local_size=placement.local_size if placement else 1,
+        maybe_pinned=placement is not None and placement.launcher in ("mpirun", "srun"),
         threads={
             "intra_op": intra_op_threads,
             "inter_op": inter_op_threads,
@@ -34,5 +86,30 @@ def init(
         verbose=verbose,
     )
     settings.set_current(chosen)
+
+    if _watchdog:
+        _watchdog.timeout = _watchdog.timeout if timeout is None else seconds
+    elif placement and engine == "single":
+        notices.notice(f'{placement}. With engine="single", each rank works alone.')
+        notices.set_speaker(True)
+        job.set_engine(SingleEngine())
+    elif placement:
+        joined, _watchdog = joining.join(placement, engine, seconds, on_gpu=chosen.device.is_gpu)
+        job.set_engine(joined)
+        job.require_same("settings", {"precision": precision, **_versions()})
+    if placement and _watchdog:
+        notices.set_speaker(job.rank() == 0)  # MPI may number the ranks in its own order
+
     notice_if_emulated(precision, chosen.device)
     return chosen
+
+
+def _versions() -> dict[str, str]:
+    import keras
+    import tensorflow as tf
+
+    return {
+        "kerasperf's version": VERSION,
+        "Keras's version": keras.__version__,
+        "TensorFlow's version": tf.__version__,
+    }

@@ -1,0 +1,103 @@
+"""Runs a script as a job of real processes.
+
+Only rank 0's standard output is sure to come back, so have the other ranks write files or send
+their results to rank 0. A script calls `kp.init()` with engine="auto".
+"""
+
+import contextlib
+import functools
+import glob
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+REQUIRED = os.environ.get("KERASPERF_REQUIRE_HOROVOD") == "1"
+_LAUNCH = (
+    "import sys; from kerasperf.distribute.launcher import launch; "
+    "sys.exit(launch(sys.argv[4:], int(sys.argv[1]), engine=sys.argv[2], **eval(sys.argv[3])))"
+)
+
+
+@functools.cache
+def missing(engine):
+    """Why `engine` cannot be tested here, or None."""
+    if engine == "tensorflow" or REQUIRED:
+        return None
+    spec = importlib.util.find_spec("horovod")
+    if spec is None:
+        return "Horovod is not installed: run `kerasperf install-horovod`"
+    if engine == "mpi":
+        libraries = glob.glob(f"{Path(spec.origin).parent}/tensorflow/mpi_lib*.so")
+        linked = any(b"MPI_Init" in Path(library).read_bytes() for library in libraries)
+        if not shutil.which("mpirun") or not linked:
+            return "Horovod has no MPI: install Open MPI, then run `kerasperf install-horovod`"
+    return None
+
+
+def needs(engine):
+    """A mark that skips a test where `engine` is missing."""
+    return pytest.mark.skipif(missing(engine) is not None, reason=missing(engine) or "")
+
+
+ENGINES = [pytest.param(name, marks=needs(name)) for name in ("tensorflow", "gloo", "mpi")]
+
+
+def job_command(script, workers, engine, args=(), **options):
+    """The command that starts the job. `options` go to kerasperf's launcher."""
+    program = [sys.executable, os.fspath(script), *map(str, args)]
+    if engine == "mpi":
+        flags = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
+        local = "--mca pml ob1 --mca btl self,vader --mca btl_vader_single_copy_mechanism none"
+        return ["mpirun", *flags.split(), *local.split(), "-np", str(workers), *program]
+    name = {"gloo": "horovod", "tensorflow": "tensorflow"}[engine]
+    options = {"isolate": True, **options}
+    return [sys.executable, "-c", _LAUNCH, str(workers), name, repr(options), *program]
+
+
+def start(command, env=None, **options):
+    """Starts `command` in a process group of its own, with its output captured."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(
+        command,
+        env={**os.environ, **(env or {})},
+        text=True,
+        start_new_session=True,
+        **{**streams, **options},
+    )
+
+
+def finish(process, timeout=240):
+    """Waits for a process from `start`. One that takes too long is ended, and fails the test."""
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        kill(process)
+        stdout, stderr = process.communicate()
+        pytest.fail(f"The job did not end within {timeout} s.\n{stdout}\n{stderr}")
+    except BaseException:
+        kill(process)
+        raise
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def kill(process):
+    """Ends a process from `start`, and all below it."""
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_job(script, workers, engine, args=(), timeout=240, env=None):
+    """Runs the file `script` on "tensorflow", "gloo" or "mpi", and returns a CompletedProcess."""
+    return finish(start(job_command(script, workers, engine, args), env), timeout)
