@@ -1,0 +1,162 @@
+"""The commands. Each takes the given flags, its other arguments, and the words as typed."""
+
+import dataclasses
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from kerasperf.analysis import record
+from kerasperf.cli import output
+from kerasperf.distribute import job, launcher
+from kerasperf.runtime.errors import InputError, check_count
+from kerasperf.tasks import presets, results
+from kerasperf.tasks.config import RunConfig
+from kerasperf.training.initialization import init
+
+BENCHMARK_STEPS = 20
+_SETTINGS = {field.name for field in dataclasses.fields(RunConfig)}
+_INIT_ARGUMENTS = set(inspect.signature(init).parameters) - {"precision"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One use of a command.
+
+    Attributes:
+        command: Its name.
+        flags: The values that were given, on the command line or in flagfiles.
+        rest: The arguments after the flags.
+        typed: All its arguments, as they were typed.
+    """
+
+    command: str
+    flags: dict[str, Any]
+    rest: list[str]
+    typed: list[str]
+
+
+def train(call: Call) -> int:
+    if "results_dir" not in call.flags and "model" in call.flags:
+        folder = results.new_folder_name(call.flags["model"])
+        flags, typed = (
+            {**call.flags, "results_dir": folder},
+            [f"--results_dir={folder}", *call.typed],
+        )
+        call = dataclasses.replace(call, flags=flags, typed=typed)
+    return _fit(call, {})
+
+
+def benchmark(call: Call) -> int:
+    steps = BENCHMARK_STEPS + call.flags.get("warmup_steps", RunConfig.warmup_steps)
+    return _fit(call, {} if {"epochs", "steps"} & set(call.flags) else {"steps": steps})
+
+
+def evaluate(call: Call) -> int:
+    config = _stored_config(call)
+    if _starts_workers(call):
+        return _start_workers(call, config)
+    _join(call, config)
+    from kerasperf.tasks import stored
+
+    _print_table(output.metric_rows(stored.evaluate(config)))
+    return 0
+
+
+def predict(call: Call) -> int:
+    config = _stored_config(call)
+    if job.in_job():
+        raise InputError("`predict` runs in one process. Start it without a launcher.")
+    _join(call, config)
+    from kerasperf.tasks import stored
+
+    for line in stored.predict(config, call.flags.get("input")):
+        print(line, flush=True)
+    return 0
+
+
+def launch(call: Call) -> int:
+    if not call.rest or "workers" not in call.flags:
+        raise InputError("Give the workers and a script: kerasperf launch --workers=N script.py")
+    command = call.rest
+    if command[0].endswith(".py"):
+        if not Path(command[0]).is_file():
+            raise InputError(f"{command[0]}: there is no such script.")
+        command = [sys.executable, *command]
+    return launcher.launch(command, **call.flags)
+
+
+def install_horovod(call: Call) -> int:
+    from kerasperf.distribute import horovod_install
+
+    horovod_install.install_horovod(**call.flags)
+    return 0
+
+
+def _fit(call: Call, defaults: dict[str, Any]) -> int:
+    if "model" not in call.flags:
+        raise InputError(f"Give --model. `kerasperf {call.command} --help` lists the models.")
+    config = presets.configure(**defaults, **_settings_in(call))
+    if config.tensorboard and config.results_dir is None:
+        raise InputError("--tensorboard needs a --results_dir to write to.")
+    if config.results_dir is not None and not job.in_job():
+        results.check_unused(Path(config.results_dir))
+    if _starts_workers(call):
+        return _start_workers(call, config)
+    _join(call, config)
+    from kerasperf.tasks import training
+
+    run = training.train if call.command == "train" else training.benchmark
+    _print_table(output.run_rows(run(config)))
+    return 0
+
+
+def _stored_config(call: Call) -> RunConfig:
+    given = _settings_in(call)
+    if "results_dir" not in given:
+        if not {"model", "pretrained"} <= set(given):
+            raise InputError("Give --results_dir, or --model with --pretrained.")
+        return presets.configure(**given, precision="float32")
+    folder = Path(given["results_dir"]).expanduser()
+    summary = record.read_summary(folder)
+    for name in ("model", "pretrained"):
+        stored = summary.get("config", {}).get(name)
+        if given.get(name, stored) != stored:
+            raise InputError(f"The run in {folder} has --{name}={stored}. Leave that flag out.")
+    return presets.reconfigure(summary, str(folder / record.SUMMARY), **given)
+
+
+def _settings_in(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.flags.items() if name in _SETTINGS}
+
+
+def _starts_workers(call: Call) -> bool:
+    check_count("workers", call.flags.get("workers", 1))
+    return call.flags.get("workers", 1) > 1 and not job.in_job()
+
+
+def _start_workers(call: Call, config: RunConfig) -> int:
+    """Runs this same command as a job."""
+    downloads = "pretrained" in call.flags and not os.path.isdir(str(config.pretrained))
+    options = {name: call.flags[name] for name in ("engine", "timeout") if name in call.flags}
+    return launcher.launch(
+        [sys.executable, "-m", "kerasperf", call.command, *call.typed],
+        call.flags["workers"],
+        isolate=call.flags.get("isolate", not downloads),
+        **options,
+    )
+
+
+def _join(call: Call, config: RunConfig) -> None:
+    init(config.precision, **{k: value for k, value in call.flags.items() if k in _INIT_ARGUMENTS})
+    if call.flags.get("workers", job.size()) != job.size():
+        raise InputError(
+            f"--workers={call.flags['workers']} does not match the {job.size()} ranks that the "
+            "launcher started. Leave the flag out."
+        )
+
+
+def _print_table(rows: dict[str, str]) -> None:
+    if job.rank() == 0:
+        print(output.table(rows), flush=True)

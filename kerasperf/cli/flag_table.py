@@ -1,0 +1,132 @@
+"""Every flag: its type, its help, and the commands that take it.
+
+A flag's name is that of a `RunConfig` field or of an argument of `kp.init`. Their defaults stand
+there and in the presets; a flag that is not given has no value.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from absl import flags
+
+from kerasperf.models.registry import names
+from kerasperf.runtime.errors import suggestion
+from kerasperf.tasks.config import SCHEDULES
+
+
+class Choice(flags.ArgumentParser):
+    """One of a few words, each standing for itself unless `meanings` has it."""
+
+    def __init__(self, *words: str, **meanings: Any) -> None:
+        self.meanings = {**{word: word for word in words}, **meanings}
+
+    def parse(self, argument: str) -> Any:
+        if argument.lower() not in self.meanings:
+            known = ", ".join(self.meanings)
+            raise ValueError(f"it must be one of {known}.{suggestion(argument, self.meanings)}")
+        return self.meanings[argument.lower()]
+
+
+class LossScale(Choice):
+    """A rule's name, or a number."""
+
+    def parse(self, argument: str) -> Any:
+        try:
+            number = float(argument)
+        except ValueError:
+            return super().parse(argument)
+        if not 0 < number < float("inf"):
+            raise ValueError("a fixed scale must be a positive number.")
+        return number
+
+
+class Text(flags.ArgumentParser):
+    """Any text but none, which is what an unset shell variable leaves."""
+
+    def parse(self, argument: str) -> str:
+        if not argument or "\0" in argument:
+            raise ValueError("it needs a value.")
+        return argument
+
+
+TEXT, WHOLE, NUMBER = Text(), flags.IntegerParser(), flags.FloatParser()
+SWITCH = flags.BooleanParser()
+
+TRAINS = ("train", "benchmark")
+SCORES = (*TRAINS, "evaluate")
+RUNS = (*SCORES, "predict")
+JOBS = (*SCORES, "launch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    parser: Any
+    commands: tuple[str, ...]
+    help: str
+
+
+# fmt: off
+GROUPS: Mapping[str, Mapping[str, Flag]] = {
+    "Run": {
+        "model": Flag(Choice(*names()), RUNS, f"One of {', '.join(names())}."),
+        "results_dir": Flag(TEXT, RUNS, "The folder of the run's record and model."),
+        "input": Flag(TEXT, ("predict",), "The file or folder to predict."),
+        "batch_size": Flag(WHOLE, RUNS, "Examples in a step, on each worker."),
+        "epochs": Flag(WHOLE, TRAINS, "Passes over the data."),
+        "steps": Flag(WHOLE, TRAINS, "Steps in all, in place of --epochs."),
+        "warmup_steps": Flag(WHOLE, TRAINS, "The first steps, which are not timed (3)."),
+        "forward_only": Flag(SWITCH, ("benchmark",), "Time inference, not training."),
+        "eval_every": Flag(WHOLE, ("train",), "Evaluate every N epochs, not only at the end."),
+        "seed": Flag(WHOLE, TRAINS, "Decides weights, order and augmentation (0)."),
+        "tensorboard": Flag(SWITCH, TRAINS, "Write TensorBoard's files in --results_dir."),
+    },
+    "Images": {
+        "data_dir": Flag(TEXT, SCORES, "train/ and val/ class folders, or train-* and validation-* TFRecords."),
+        "pretrained": Flag(TEXT, RUNS, "Published weights: a Hugging Face Hub name or a folder."),
+        "image_size": Flag(WHOLE, TRAINS, "The side of the model's input, in pixels."),
+        "data_format": Flag(Choice("channels_last", "channels_first"), TRAINS, "channels_last (default) or channels_first."),
+        "augmentation": Flag(Choice("resized_crop", "pad_crop", "none"), TRAINS, "resized_crop, pad_crop or none."),
+        "mixup": Flag(NUMBER, TRAINS, "The alpha of mixup's Beta distribution; 0 is off."),
+    },
+    "Optimizer": {
+        "optimizer": Flag(TEXT, TRAINS, "Any Keras optimizer by name, or one of kerasperf's."),
+        "learning_rate": Flag(NUMBER, TRAINS, "The peak rate. Unlike a preset's, it is not scaled to the batch."),
+        "lr_schedule": Flag(Choice(*SCHEDULES), TRAINS, f"One of {', '.join(SCHEDULES)}."),
+        "lr_warmup_epochs": Flag(NUMBER, TRAINS, "Epochs over which the rate rises."),
+        "lr_warmup_steps": Flag(WHOLE, TRAINS, "The same, in updates."),
+        "momentum": Flag(NUMBER, TRAINS, "The momentum, or beta_1."),
+        "nesterov": Flag(SWITCH, TRAINS, "Nesterov momentum."),
+        "weight_decay": Flag(NUMBER, TRAINS, "For SGD the L2 coefficient; for others, Keras's decay."),
+        "clip_norm": Flag(NUMBER, TRAINS, "The largest global norm of a gradient; 0 is off."),
+        "label_smoothing": Flag(NUMBER, TRAINS, "The share of each label spread over the classes."),
+        "accumulation_steps": Flag(WHOLE, TRAINS, "Steps in one update (1)."),
+    },
+    "Precision": {
+        "precision": Flag(TEXT, TRAINS, "mixed_float16 (default), mixed_bfloat16 or float32."),
+        "loss_scale": Flag(LossScale("auto", "dynamic", "logmax", none=None), TRAINS, "auto (default), dynamic, logmax, none or a number."),
+    },
+    "Workers": {
+        "workers": Flag(WHOLE, JOBS, "Processes to start on this host."),
+        "engine": Flag(Choice("auto", "horovod", "tensorflow", "single"), JOBS, "auto (default), horovod, tensorflow or single."),
+        "sparse": Flag(Choice("auto", "dense", "gather"), TRAINS, "How sparse gradients travel: auto (default), dense or gather."),
+        "compression": Flag(Choice("float16", none=None), TRAINS, "float16 halves the bytes exchanged; none (default)."),
+        "timeout": Flag(NUMBER, JOBS, "Seconds that a worker waits for the others (600)."),
+        "isolate": Flag(SWITCH, JOBS, "Cut the job off from all networks. On by default, except in launch."),
+        "all_output": Flag(SWITCH, ("launch",), "Show every worker's output, not only rank 0's."),
+    },
+    "Runtime": {
+        "xla": Flag(SWITCH, SCORES, "Compile with XLA. By default on a GPU, and where a preset gains."),
+        "steps_per_execution": Flag(WHOLE, TRAINS, "Steps in one call into TensorFlow (1)."),
+        "intra_op_threads": Flag(WHOLE, RUNS, "Threads that share the work of one op."),
+        "inter_op_threads": Flag(WHOLE, RUNS, "Ops that may run at once."),
+        "data_threads": Flag(WHOLE, RUNS, "Threads of the input pipeline."),
+        "gpu_threads": Flag(WHOLE, RUNS, "Threads that only launch GPU kernels."),
+        "onednn": Flag(SWITCH, RUNS, "oneDNN's CPU kernels (on)."),
+        "allocator": Flag(SWITCH, RUNS, "Keep freed memory in the process, on a CPU (on)."),
+        "verbose": Flag(SWITCH, RUNS, "Show TensorFlow's start-up lines."),
+    },
+}
+# fmt: on
+
+FLAGS = {name: flag for group in GROUPS.values() for name, flag in group.items()}

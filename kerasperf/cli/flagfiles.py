@@ -1,0 +1,65 @@
+"""Reads absl flagfiles, keeping each flag's file and line for error messages."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from kerasperf.runtime.errors import InputError
+
+MAX_BYTES = 2**20
+MAX_FILES = 100
+_LINE = re.compile(r"(?P<flag>--?[\w-]+)(?:(?:\s*=\s*|\s+(?![#\s]))(?P<value>.*?))??(?:\s+#.*)?")
+
+
+def read(path: Path) -> Iterator[tuple[str, str]]:
+    """Yields each `--flag=value` of a file and of those that it includes, and where it stands."""
+    return _read(path, (), [])
+
+
+def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tuple[str, str]]:
+    seen.append(path)
+    if path.resolve() in within:
+        raise InputError(f"{path}: this flagfile includes itself.")
+    if len(seen) > MAX_FILES:
+        raise InputError(f"{seen[0]}: it includes more than {MAX_FILES} flagfiles.")
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", _text_of(path)), start=1):
+        line, where = line.strip().removesuffix(" \\").strip(), f"{path}, line {number}"
+        if not line or line.startswith(("#", "//")):
+            continue
+        found = _LINE.fullmatch(line)
+        if not found:
+            raise InputError(f"{where}: expected --flag=value. Found: {line[:80]!r}.")
+        flag, value = found["flag"], _unquoted(found["value"])
+        if value is not None and re.search(r"\s--\w", found["value"]) and value == found["value"]:
+            raise InputError(f"{where}: a line holds one flag. Found: {line[:80]!r}.")
+        if flag.lstrip("-") == "flagfile" and value:
+            # absl looks from the working folder. Beside the including file is where people look.
+            included = Path(value).expanduser()
+            included = included if included.exists() else path.parent / included
+            yield from _read(included, (*within, path.resolve()), seen)
+        else:
+            yield (flag if value is None else f"{flag}={value}"), where
+
+
+def _unquoted(value: str | None) -> str | None:
+    is_quoted = value is not None and len(value) > 1 and value[0] == value[-1] in "\"'"
+    return value[1:-1] if value and is_quoted else value
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read this flagfile: {error.strerror}.") from error
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: a flagfile may hold at most {MAX_BYTES >> 20} MB.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{path}, line {line}: this is not UTF-8 text. Save it as that."
+        ) from error

@@ -1,0 +1,179 @@
+"""Image classification."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasperf import models
+from kerasperf.analysis import record
+from kerasperf.data import images
+from kerasperf.distribute import job
+from kerasperf.models import registry
+from kerasperf.models.classification_loss import SmoothedCrossentropy, TopK
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice, printable
+from kerasperf.tasks.config import RunConfig
+from kerasperf.tasks.task import Task, TrainingData
+
+STORED = "images.json"
+
+
+class Classification(Task):
+    """Trains on class folders or TFRecords, and scores top-1 and top-5 accuracy."""
+
+    objects = "images"
+    data_flags = "--data_dir"
+
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
+        defaults = registry.entry(config.model).defaults
+        self._transform = images.ImageTransform(
+            size=config.image_size or defaults["image_size"],
+            augmentation=config.augmentation,
+            eval_crop_fraction=config.eval_crop_fraction,
+            data_format=config.data_format,
+        )
+        self._class_names = [str(number) for number in range(defaults["classes"])]
+        self._batch_size = config.batch_size or 1
+        self._dtype = keras.config.dtype_policy().compute_dtype
+        self._data: images.ImageData | None = None
+        self._published = False
+
+    @property
+    def has_real_data(self) -> bool:
+        return self.config.data_dir is not None
+
+    def training_data(self) -> TrainingData:
+        config = self.config
+        if config.data_dir is None:
+            dataset = images.synthetic_images(
+                self._transform,
+                self._batch_size,
+                len(self._class_names),
+                self._dtype,
+                seed=config.seed + job.rank(),
+                soft_labels=config.mixup > 0,
+            )
+            return TrainingData(dataset, None)
+        self._data = images.open_images(config.data_dir)
+        self._class_names = self._data.class_names
+        if self._data.train is None:
+            raise InputError(f"{config.data_dir} has no train/ folder and no train-* records.")
+        job.require_same("data", {"images": len(self._data.train), "classes": self._class_names})
+        batches = self._data.train.for_training(
+            self._transform, self._batch_size, seed=config.seed, mixup=config.mixup, **self._share()
+        )
+        return TrainingData(batches.dataset, batches.steps_per_epoch)
+
+    def create_model(self) -> Any:
+        return models.create(
+            self.config.model,
+            classes=len(self._class_names),
+            image_size=self._transform.size,
+            data_format=self._transform.data_format,
+            pretrained=self.config.pretrained,
+        )
+
+    def loss(self) -> Any:
+        return SmoothedCrossentropy(self.config.label_smoothing)
+
+    def metrics(self) -> list[Any]:
+        return [TopK(1), TopK(5)]
+
+    def examples(self) -> dict[str, int]:
+        if self._data is None or self._data.train is None:
+            return {"used": 0, "skipped": 0}
+        skipped = self._count_broken(self._data.train)
+        return {"used": len(self._data.train) - skipped, "skipped": skipped}
+
+    def save(self, folder: Path) -> None:
+        stored = {"classes": self._class_names, "transform": dataclasses.asdict(self._transform)}
+        record.write_json(folder / STORED, stored)
+
+    def restore(self, folder: Path | None) -> None:
+        if folder is None:
+            self._class_names = models.pretrained.class_names(str(self.config.pretrained))
+            self._published = True
+            if not self._class_names:
+                raise InputError(f"{self.config.pretrained}: its config.json names no classes.")
+            return
+        stored = record.read_json(folder / STORED)
+        try:
+            self._class_names = [str(name) for name in stored["classes"]]
+            self._transform = images.ImageTransform(**stored["transform"])
+        except (KeyError, TypeError) as error:
+            raise InputError(
+                f"{folder / STORED}: it lacks the classes or the transform."
+            ) from error
+
+    @property
+    def has_evaluation_data(self) -> bool:
+        return self._data is not None and self._data.val is not None
+
+    def evaluate(self, model: Any) -> dict[str, Any]:
+        self._data = self._data or self._open_for_evaluation()
+        split = self._data.val or self._data.train
+        assert split is not None  # `open_images` refuses a folder with neither
+        if self._data.val is None:
+            notice(f"{self.config.data_dir} has no validation images; scoring the training ones.")
+        batches = split.for_evaluation(self._transform, self._batch_size, **self._share())
+        found = model.evaluate(batches.dataset, verbose=0, return_dict=True)
+        skipped = self._count_broken(split)
+        return {
+            "top1": found["top1"],
+            "top5": found["top5"],
+            "eval_loss": found["loss"],
+            "eval_examples": len(split) - skipped,
+        }
+
+    def predict(self, model: Any, source: str | None) -> Iterator[str]:
+        if source is None:
+            raise InputError("Give --input: an image, or a folder of images.")
+        unread = []
+        for batch in images.images_to_predict(
+            source, self._transform, self._batch_size, self._dtype
+        ):
+            chances = keras.ops.convert_to_numpy(
+                keras.ops.softmax(model.predict_on_batch(batch.images))
+            )
+            for path, row, error in zip(batch.paths, chances, batch.errors, strict=True):
+                best = int(np.argmax(row))
+                if error is None:
+                    yield _line(path, self._class_names[best], f"{row[best]:.4f}")
+                else:
+                    unread.append(f"{path}: {error}")
+                    yield _line(path, "", f"error: {error}")
+        if unread:
+            others = f" {len(unread) - 1} more could not be read." if len(unread) > 1 else ""
+            raise InputError(f"{unread[0].rstrip('.')}.{others}")
+
+    def explain_data_error(self) -> None:
+        for split in (self._data.train, self._data.val) if self._data else ():
+            if split is not None:
+                split.raise_if_stopped()
+
+    def _open_for_evaluation(self) -> images.ImageData:
+        if self.config.data_dir is None:
+            raise InputError("Give --data_dir: the images to evaluate on.")
+        if self._published:  # ImageNet's folders are not named as its labels are, but sort alike
+            data = images.open_images(self.config.data_dir)
+            if len(data.class_names) == len(self._class_names):
+                return data
+        return images.open_images(self.config.data_dir, class_names=self._class_names)
+
+    def _share(self) -> dict[str, Any]:
+        return {"rank": job.rank(), "size": job.size(), "dtype": self._dtype}
+
+    def _count_broken(self, split: images.ImageSplit) -> int:
+        found = job.engine().gather_objects(split.tally().skipped, "broken images")
+        broken = {name for names in found for name in names}
+        split.raise_if_stopped(broken)
+        return len(broken)
+
+
+def _line(*fields: str) -> str:
+    return "\t".join(printable(field).replace("\n", "\\n") for field in fields)

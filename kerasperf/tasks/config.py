@@ -1,0 +1,101 @@
+"""The settings of one run. Imports no TensorFlow."""
+
+import dataclasses
+import math
+from typing import Any
+
+from kerasperf.runtime.errors import InputError, check_choice, check_count
+from kerasperf.runtime.precision import check_precision
+
+SCHEDULES = ("cosine", "step", "constant")
+# Settings of which a run has one. Giving one clears the others.
+ALTERNATIVES = (("epochs", "steps"), ("lr_warmup_epochs", "lr_warmup_steps"))
+# Settings that name files. A record holds them as absolute paths.
+PATHS = ("data_dir", "results_dir")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """A model's preset with the user's flags laid over it. `cli/flag_table.py` describes each.
+
+    Three have no flag. `base_learning_rate` suits a global batch of `base_batch`, and is scaled
+    in proportion unless that is None. `base_warmup_epochs` shrinks to fit a short run.
+    """
+
+    model: str
+    results_dir: str | None = None
+    seed: int = 0
+
+    batch_size: int | None = None
+    epochs: int | None = None
+    steps: int | None = None
+    eval_every: int = 0
+    forward_only: bool = False
+
+    optimizer: str = "SGD"
+    learning_rate: float | None = None
+    base_learning_rate: float | None = None
+    base_batch: int | None = None
+    lr_schedule: str = "cosine"
+    lr_warmup_epochs: float | None = None
+    lr_warmup_steps: int | None = None
+    base_warmup_epochs: float = 0.0
+    momentum: float | None = None
+    nesterov: bool | None = None
+    weight_decay: float | None = None
+    clip_norm: float | None = None
+    label_smoothing: float = 0.0
+    accumulation_steps: int = 1
+
+    precision: str = "mixed_float16"
+    loss_scale: str | float | None = "auto"
+    xla: bool | None = None
+    steps_per_execution: int = 1
+    warmup_steps: int = 3
+    tensorboard: bool = False
+
+    sparse: str = "auto"
+    compression: str | None = None
+
+    data_dir: str | None = None
+    image_size: int | None = None
+    data_format: str = "channels_last"
+    augmentation: str = "resized_crop"
+    eval_crop_fraction: float = 0.875
+    mixup: float = 0.0
+    pretrained: str | None = None
+
+    def __post_init__(self) -> None:
+        check_precision(self.precision)
+        check_choice("lr_schedule", self.lr_schedule, SCHEDULES)
+        counts = ["batch_size", "epochs", "steps", "accumulation_steps", "steps_per_execution"]
+        self._check_counts(1, *counts, "image_size")
+        self._check_counts(0, "eval_every", "warmup_steps", "lr_warmup_steps", "seed")
+        self._check_below(2**31, "seed")
+        self._check_below(1, "momentum", "label_smoothing")
+        self._check_below(
+            math.inf, "learning_rate", "lr_warmup_epochs", "weight_decay", "clip_norm", "mixup"
+        )
+
+    def _check_counts(self, minimum: int, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), minimum)
+
+    def _check_below(self, limit: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not 0 <= value < limit:
+                upper = "finite" if limit == math.inf else f"below {limit}"
+                raise InputError(f"`{name}` must be at least 0 and {upper}. Received: {value}.")
+
+
+def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings `below` with those `above` in their place."""
+    cleared = set()
+    for group in ALTERNATIVES:
+        given = [name for name in group if above.get(name) is not None]
+        if len(given) > 1:
+            raise InputError(f"Give one of --{given[0]} and --{given[1]}, not both.")
+        cleared.update(group if given else ())
+    return {**{name: value for name, value in below.items() if name not in cleared}, **above}

@@ -1,0 +1,90 @@
+"""Builds a run's optimizer and learning-rate schedule."""
+
+import inspect
+from typing import Any
+
+import keras
+
+from kerasperf import optimizers
+from kerasperf.distribute import job
+from kerasperf.runtime.errors import InputError, suggestion
+from kerasperf.tasks.config import RunConfig
+
+_WRAPPERS = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer", "DistributedOptimizer")
+_LONGEST_WARM_UP = 0.2  # the share of a run that a preset's warm-up may take
+_STEP_DECAYS = (1 / 3, 2 / 3, 8 / 9)  # epochs 30, 60 and 80 of 90
+_NOT_DECAYED = ["^gamma$", "^beta$"]
+
+
+def optimizer_class(name: str) -> Any:
+    """Keras's optimizer or ours by this name, in any case."""
+    known = {
+        found: getattr(package, found)
+        for package in (keras.optimizers, optimizers)
+        for found in dir(package)
+        if inspect.isclass(getattr(package, found))
+        and issubclass(getattr(package, found), keras.optimizers.Optimizer)
+        and found not in _WRAPPERS
+    }
+    for found, kind in known.items():
+        if found.lower() == name.lower().replace("_", ""):
+            return kind
+    raise InputError(
+        f"`optimizer` must be one of {', '.join(sorted(known))}. "
+        f"Received: {name!r}.{suggestion(name, known)}"
+    )
+
+
+def create_optimizer(config: RunConfig, steps: int, steps_per_epoch: int) -> Any:
+    """The plain optimizer for a run of this many steps, each a micro-batch."""
+    kind = optimizer_class(config.optimizer)
+    accepted = inspect.signature(kind).parameters
+    peak = peak_learning_rate(config, default=accepted["learning_rate"].default)
+    options: dict[str, Any] = {"global_clipnorm": config.clip_norm or None}
+    momentum_name = "momentum" if "momentum" in accepted else "beta_1"
+    for name, value in {momentum_name: config.momentum, "nesterov": config.nesterov}.items():
+        if value is not None and name not in accepted:
+            flag = "nesterov" if name == "nesterov" else "momentum"
+            raise InputError(f"{kind.__name__} has no setting for --{flag}.")
+        if value is not None:
+            options[name] = value
+    if config.weight_decay is not None:
+        # Keras decays weights apart from the gradient. SGD's recipes put an L2 term in the loss,
+        # which momentum adds up to this much.
+        carried = config.momentum if kind is keras.optimizers.SGD else None
+        options["weight_decay"] = config.weight_decay / (1 - (carried or 0))
+    optimizer = kind(learning_rate=create_schedule(config, peak, steps, steps_per_epoch), **options)
+    optimizer.exclude_from_weight_decay(var_names=_NOT_DECAYED)
+    return optimizer
+
+
+def peak_learning_rate(config: RunConfig, default: float) -> float:
+    """The user's rate as it is; else the preset's, scaled to the global batch."""
+    if config.learning_rate is not None:
+        return config.learning_rate
+    if config.base_learning_rate is None:
+        return default
+    if config.base_batch is None or config.batch_size is None:
+        return config.base_learning_rate
+    global_batch = config.batch_size * job.size() * config.accumulation_steps
+    return config.base_learning_rate * global_batch / config.base_batch
+
+
+def create_schedule(config: RunConfig, peak: float, steps: int, steps_per_epoch: int) -> Any:
+    """The learning rate by update."""
+    updates = max(1, steps // config.accumulation_steps)
+    per_epoch = steps_per_epoch / config.accumulation_steps
+    if config.lr_warmup_steps is not None:
+        warm_up: float = config.lr_warmup_steps
+    elif config.lr_warmup_epochs is not None:
+        warm_up = config.lr_warmup_epochs * per_epoch
+    else:
+        warm_up = min(config.base_warmup_epochs * per_epoch, _LONGEST_WARM_UP * updates)
+    schedules = keras.optimizers.schedules
+    decay: Any = peak
+    if config.lr_schedule == "cosine":
+        decay = schedules.CosineDecay(peak, updates)
+    elif config.lr_schedule == "step":
+        last_before = [max(0, round(share * updates) - 1) for share in _STEP_DECAYS]
+        decay = schedules.PiecewiseConstantDecay(last_before, [peak / 10**n for n in range(4)])
+    return optimizers.WarmUp(decay, round(warm_up))

@@ -1,0 +1,76 @@
+"""Each model's training recipe, as settings of `RunConfig`. Imports no TensorFlow."""
+
+import dataclasses
+import os
+from typing import Any
+
+from kerasperf.models import registry
+from kerasperf.runtime.errors import InputError
+from kerasperf.tasks.config import PATHS, RunConfig, overlay
+
+_IMAGENET = {
+    "batch_size": 32,
+    "epochs": 250,
+    "optimizer": "SGD",
+    "base_learning_rate": 0.256,
+    "base_batch": 256,
+    "base_warmup_epochs": 8,
+    "momentum": 0.875,
+    "weight_decay": 1 / 32768,
+    "label_smoothing": 0.1,
+    "mixup": 0.2,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "resnet20": {
+        "batch_size": 64,
+        "epochs": 20,
+        "optimizer": "SGD",
+        "base_learning_rate": 0.1,
+        "base_batch": 64,
+        "base_warmup_epochs": 2,
+        "momentum": 0.9,
+        "nesterov": True,
+        "weight_decay": 5e-4,
+        "label_smoothing": 0.1,
+        "augmentation": "pad_crop",
+        "eval_crop_fraction": 1.0,
+    },
+    "resnet50": _IMAGENET,
+    "resnet101": _IMAGENET,
+    "resnet152": _IMAGENET,
+    "inception3": _IMAGENET,
+}
+
+# These were tuned for the preset's optimizer. Another one starts from its own defaults.
+_TUNED_FOR_OPTIMIZER = ("base_learning_rate", "base_batch", "momentum", "nesterov", "weight_decay")
+_FINE_TUNING_SHARE = 0.1  # of the preset's rate, which would undo what the weights have learnt
+
+
+def configure(model: str, **given: Any) -> RunConfig:
+    """Returns the preset of `model`, with the `given` settings in its place."""
+    registry.entry(model)
+    preset = dict(PRESETS[model])
+    if given.get("optimizer", preset["optimizer"]).lower() != preset["optimizer"].lower():
+        preset = {k: value for k, value in preset.items() if k not in _TUNED_FOR_OPTIMIZER}
+    if given.get("pretrained") and "base_learning_rate" in preset:
+        preset["base_learning_rate"] *= _FINE_TUNING_SHARE
+    return RunConfig(model=model, **overlay(preset, _with_absolute_paths(given)))
+
+
+def reconfigure(summary: dict[str, Any], where: str, **given: Any) -> RunConfig:
+    """Returns the settings of a stored run, with the `given` ones in their place."""
+    stored = summary.get("config")
+    if not isinstance(stored, dict) or "model" not in stored:
+        raise InputError(f"{where}: its `config` is missing.")
+    known = {field.name for field in dataclasses.fields(RunConfig)}
+    stored = {name: value for name, value in stored.items() if name in known}
+    try:
+        return RunConfig(**overlay(stored, _with_absolute_paths(given)))
+    except TypeError as error:
+        raise InputError(f"{where}: its `config` has a value of the wrong type.") from error
+
+
+def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
+    paths = {name: value for name, value in given.items() if name in PATHS and value is not None}
+    return {**given, **{k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}}

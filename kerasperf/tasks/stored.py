@@ -1,0 +1,70 @@
+"""`evaluate` and `predict`: using a stored run, or published weights."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kerasperf.analysis import record
+from kerasperf.analysis.speed import without_nan
+from kerasperf.distribute import job
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice
+from kerasperf.tasks import task as tasks
+from kerasperf.tasks.config import PATHS, RunConfig
+from kerasperf.tasks.training import compile_model, explained_errors
+from kerasperf.training.saving import load_model
+
+
+def evaluate(config: RunConfig) -> dict[str, Any]:
+    """Returns the model's metrics, and adds them to its run's summary."""
+    task, model = _open(config)
+    compile_model(task, model, "sgd")
+    with explained_errors(task):
+        metrics = without_nan(task.evaluate(model))
+    if config.results_dir is not None and job.rank() == 0:
+        _add_to_summary(config, Path(config.results_dir), metrics)
+    return metrics
+
+
+def predict(config: RunConfig, source: str | None) -> Iterator[str]:
+    """One line for each input."""
+    task, model = _open(config)
+    with explained_errors(task):
+        yield from task.predict(model, source)
+
+
+def _open(config: RunConfig) -> tuple[tasks.Task, Any]:
+    task = tasks.create(config)
+    if config.results_dir is None:
+        task.restore(None)
+        return task, task.create_model()
+    path = Path(config.results_dir) / record.MODEL
+    if not path.exists():
+        raise InputError(f"{path} does not exist. `train` saves a model; `benchmark` does not.")
+    task.restore(path.parent)
+    try:
+        return task, load_model(path, compile=False)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        cause = str(error).splitlines()[0][:200]
+        raise InputError(f"{path}: the model cannot be loaded: {cause}") from error
+
+
+def _add_to_summary(config: RunConfig, folder: Path, metrics: dict[str, Any]) -> None:
+    """`metrics` shows the latest evaluation, and `evaluations` keeps each, with its data."""
+    summary = record.read_summary(folder)
+
+    def entry(settings: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+        data = {name: settings.get(name) for name in PATHS if name != "results_dir"}
+        return {"data": {name: path for name, path in data.items() if path}, "metrics": found}
+
+    earlier = {name: value for name, value in summary.get("metrics", {}).items() if name != "loss"}
+    first = [entry(summary["config"], earlier)] if earlier else []
+    summary["evaluations"] = [*summary.get("evaluations", first), entry(vars(config), metrics)]
+    summary["metrics"] = {**summary.get("metrics", {}), **metrics}
+    try:
+        record.write_json(folder / record.SUMMARY, summary)
+    except OSError as error:
+        notice(f"{folder / record.SUMMARY} is not updated: {error.strerror}.")

@@ -1,0 +1,103 @@
+"""What a kind of problem must provide to be trained, timed, evaluated and used."""
+
+import abc
+import dataclasses
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+from kerasperf.callbacks.step_meter import CountObjects
+from kerasperf.models import registry
+from kerasperf.tasks.config import RunConfig
+
+_TASKS = {"classification": "Classification"}  # module in this package: class
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingData:
+    """This worker's training input.
+
+    Attributes:
+        dataset: An endless `tf.data.Dataset` of batches.
+        steps_per_epoch: The same on all workers; None for synthetic data.
+        count_objects: As for `Throughput`, where a sample is not the object that is counted.
+    """
+
+    dataset: Any
+    steps_per_epoch: int | None
+    count_objects: CountObjects | None = None
+
+
+class Task(abc.ABC):
+    """A model family's data, loss and measure of quality.
+
+    Every worker has one, and all call each method together. A run calls `training_data`, or
+    `restore` for a stored model, before the others: that is where a task learns its classes or
+    its vocabulary.
+
+    Attributes:
+        objects: What `objects_per_second` counts, in the plural.
+        data_flags: The flags that give training data, for messages.
+    """
+
+    objects: ClassVar[str]
+    data_flags: ClassVar[str]
+
+    def __init__(self, config: RunConfig) -> None:
+        self.config = config
+
+    @property
+    @abc.abstractmethod
+    def has_real_data(self) -> bool:
+        """Whether the user gave training data."""
+
+    @abc.abstractmethod
+    def training_data(self) -> TrainingData:
+        """Opens the user's data, or makes synthetic data if there is none."""
+
+    @abc.abstractmethod
+    def create_model(self) -> Any:
+        """A new model that fits the data."""
+
+    @abc.abstractmethod
+    def loss(self) -> Any:
+        """The training loss."""
+
+    @abc.abstractmethod
+    def examples(self) -> dict[str, int]:
+        """How many training examples the job `used` and `skipped`."""
+
+    @abc.abstractmethod
+    def save(self, folder: Path) -> None:
+        """Stores what `restore` needs. Called on rank 0 alone."""
+
+    @abc.abstractmethod
+    def restore(self, folder: Path | None) -> None:
+        """Reads what `save` stored; with None, what comes with `config.pretrained`."""
+
+    @property
+    @abc.abstractmethod
+    def has_evaluation_data(self) -> bool:
+        """Whether `train` should end by evaluating."""
+
+    @abc.abstractmethod
+    def evaluate(self, model: Any) -> dict[str, Any]:
+        """The whole job's metrics for a model that `compile_model` has compiled."""
+
+    @abc.abstractmethod
+    def predict(self, model: Any, source: str | None) -> Iterator[str]:
+        """One line for each input in `source`, the value of --input."""
+
+    def metrics(self) -> list[Any]:
+        """The Keras metrics to compile with."""
+        return []
+
+    def explain_data_error(self) -> None:  # noqa: B027
+        """Raises the `InputError` behind a TensorFlow error, if the task's data caused it."""
+
+
+def create(config: RunConfig) -> Task:
+    """The task that trains `config.model`."""
+    name = registry.entry(config.model).task
+    return getattr(importlib.import_module(f"kerasperf.tasks.{name}"), _TASKS[name])(config)
