@@ -18,8 +18,8 @@ def check_margin(margin: int, padding: str) -> None:
 
 
 def image_axes(data_format: str) -> tuple[int, int]:
-    """The axes of the height and the width."""
-    return (1, 2) if data_format == "channels_last" else (2, 3)
+    """The axes of the height and the width, counted from the end."""
+    return (-3, -2) if data_format == "channels_last" else (-2, -1)
 
 
 def padded_shape(shape: Shape, margin: int, data_format: str) -> Shape:
@@ -27,7 +27,7 @@ def padded_shape(shape: Shape, margin: int, data_format: str) -> Shape:
     axes = image_axes(data_format)
     return tuple(
         size + 2 * margin if size is not None and axis in axes else size
-        for axis, size in enumerate(shape)
+        for axis, size in enumerate(shape, -len(shape))
     )
 
 
@@ -35,5 +35,6 @@ def pad(images: Any, margin: int, data_format: str, value: float = 0.0) -> Any:
     """Surrounds `images` with `margin` rows and columns of `value`."""
     if not margin:
         return images
-    widths = [(margin, margin) if axis in image_axes(data_format) else (0, 0) for axis in range(4)]
+    axes = image_axes(data_format)
+    widths = [(margin * (axis in axes),) * 2 for axis in range(-len(images.shape), 0)]
     return ops.pad(images, widths, constant_values=value)

@@ -1,0 +1,63 @@
+"""Tells a layer where it runs, and so which route and which arithmetic it may use."""
+
+import os
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasperf.runtime import devices, settings
+
+_ISA_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+_ISAS_WITH_BFLOAT16 = ("", "ALL", "DEFAULT", "AVX512_CORE_BF16", "AVX512_CORE_FP16")
+
+
+def on_tensorflow() -> bool:
+    return keras.config.backend() == "tensorflow"
+
+
+def on_cpu() -> bool:
+    """Whether the routes that are written for TensorFlow's CPU kernels apply."""
+    return on_tensorflow() and not _device().is_gpu
+
+
+def takes(inputs: Any) -> bool:
+    """Whether the fast routes have kernels for the dtype of `inputs`, a TensorFlow tensor."""
+    return inputs.dtype.name in ("float32", "float16", "bfloat16")
+
+
+def cpu_arithmetic(dtype: str) -> str:
+    """The type in which a CPU best computes on tensors of `dtype`.
+
+    TensorFlow's float16 kernels for CPUs mostly convert one number at a time, and some also sum
+    in float16, which a GPU does not. Its bfloat16 kernels are quick only through oneDNN.
+    """
+    return "bfloat16" if dtype == "bfloat16" and _has_bfloat16_kernels() else "float32"
+
+
+def to_cpu_form(images: Any, channels_first: bool) -> Any:
+    """`images` as the CPU kernels want them: channels last, in `cpu_arithmetic`."""
+    if channels_first:
+        images = ops.transpose(images, (0, 2, 3, 1))
+    return ops.cast(images, cpu_arithmetic(images.dtype.name))
+
+
+def from_cpu_form(images: Any, channels_first: bool, dtype: str) -> Any:
+    """Undoes `to_cpu_form`. A result overflows here, and its gradient in `to_cpu_form`."""
+    images = ops.cast(images, dtype)
+    return ops.transpose(images, (0, 3, 1, 2)) if channels_first else images
+
+
+def _device() -> devices.Device:
+    chosen = settings.current()
+    return chosen.device if chosen else devices.current_device()
+
+
+def _has_bfloat16_kernels() -> bool:
+    chosen = settings.current()
+    cap = next(filter(None, map(os.environ.get, _ISA_CAPS)), "").upper()
+    return (
+        bool(chosen and chosen.onednn)
+        and "bfloat16" in _device().fast_dtypes
+        and (cap in _ISAS_WITH_BFLOAT16 or "AMX" in cap or cap.startswith("AVX10"))
+    )
