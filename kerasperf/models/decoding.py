@@ -38,9 +38,9 @@ class BeamSearch:
         cache: bool = True,
     ) -> None:
         check_count("beam_size", beam_size)
-        if not 0 <= length_penalty <= 10:
+        if not 0 <= length_penalty < 10:
             raise InputError(
-                f"`length_penalty` must be from 0 to 10. Received: {length_penalty!r}."
+                f"`length_penalty` must be at least 0 and below 10. Received: {length_penalty!r}."
             )
         self.beam_size = beam_size
         self.length_penalty = length_penalty

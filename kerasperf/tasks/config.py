@@ -9,9 +9,17 @@ from kerasperf.runtime.precision import check_precision
 
 SCHEDULES = ("cosine", "step", "constant")
 # Settings of which a run has one. Giving one clears the others.
-ALTERNATIVES = (("epochs", "steps"), ("lr_warmup_epochs", "lr_warmup_steps"))
+ALTERNATIVES = (
+    ("epochs", "steps"),
+    ("lr_warmup_epochs", "lr_warmup_steps"),
+    ("batch_size", "batch_tokens"),
+    ("vocabulary", "vocabulary_size"),
+)
 # Settings that name files. A record holds them as absolute paths.
-PATHS = ("data_dir", "results_dir")
+PATHS = (
+    *("data_dir", "results_dir"),
+    *("train_source", "train_target", "eval_source", "eval_target", "vocabulary", "cache_dir"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +73,31 @@ class RunConfig:
     mixup: float = 0.0
     pretrained: str | None = None
 
+    train_source: str | None = None
+    train_target: str | None = None
+    eval_source: str | None = None
+    eval_target: str | None = None
+    vocabulary: str | None = None
+    vocabulary_size: int | None = None
+    cache_dir: str | None = None
+    batch_tokens: int | None = None
+    max_length: int = 256
+    sequence_length: int | None = None
+    sharing: str = "all"
+    dropout: float | None = None
+    beam_size: int = 4
+    length_penalty: float = 0.6
+    bleu_tokenizer: str = "13a"
+
     def __post_init__(self) -> None:
         check_precision(self.precision)
         check_choice("lr_schedule", self.lr_schedule, SCHEDULES)
         counts = ["batch_size", "epochs", "steps", "accumulation_steps", "steps_per_execution"]
         self._check_counts(1, *counts, "image_size")
         self._check_counts(0, "eval_every", "warmup_steps", "lr_warmup_steps", "seed")
+        self._check_counts(1, "vocabulary_size", "batch_tokens", "sequence_length", "beam_size")
+        self._check_below(1, "dropout")
+        self._check_below(10, "length_penalty")
         self._check_below(2**31, "seed")
         self._check_below(1, "momentum", "label_smoothing")
         self._check_below(

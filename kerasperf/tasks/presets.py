@@ -21,6 +21,14 @@ _IMAGENET = {
     "mixup": 0.2,
 }
 
+_WMT = {
+    "batch_tokens": 4096,
+    "steps": 300_000,
+    "optimizer": "LazyAdam",
+    "lr_warmup_steps": 8000,
+    "label_smoothing": 0.1,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "resnet20": {
         "batch_size": 64,
@@ -40,6 +48,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "resnet101": _IMAGENET,
     "resnet152": _IMAGENET,
     "inception3": _IMAGENET,
+    "transformer_tiny": {
+        "batch_tokens": 1024,
+        "epochs": 8,
+        "optimizer": "LazyAdam",
+        "base_learning_rate": 3e-3,
+        "base_warmup_epochs": 0.6,
+        "clip_norm": 1.0,
+        "label_smoothing": 0.1,
+        "max_length": 128,
+    },
+    # The peak of 2 * width**-0.5 * min(step * 8000**-1.5, step**-0.5).
+    "transformer_base": {**_WMT, "base_learning_rate": 2 * (512 * 8000) ** -0.5},
+    "transformer_big": {**_WMT, "base_learning_rate": 2 * (1024 * 8000) ** -0.5},
 }
 
 # These were tuned for the preset's optimizer. Another one starts from its own defaults.

@@ -11,7 +11,7 @@ from kerasperf.callbacks.step_meter import CountObjects
 from kerasperf.models import registry
 from kerasperf.tasks.config import RunConfig
 
-_TASKS = {"classification": "Classification"}  # module in this package: class
+_TASKS = {"classification": "Classification", "translation": "Translation"}  # module: class
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,160 @@
+"""Machine translation."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerasperf import models
+from kerasperf.data import text
+from kerasperf.data.text.batches import batch_rows
+from kerasperf.data.text.lines import STANDARD_INPUT, read_lines, read_pairs
+from kerasperf.distribute import job
+from kerasperf.models import registry
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice
+from kerasperf.tasks import translation_text
+from kerasperf.tasks.config import RunConfig
+from kerasperf.tasks.task import Task, TrainingData
+
+STORED = "vocabulary.model"
+SYNTHETIC_LENGTH = 32
+SEARCH_BATCH = 128
+
+
+class Translation(Task):
+    """Trains on two files of parallel text, and scores SacreBLEU."""
+
+    objects = "tokens"
+    data_flags = "--train_source and --train_target"
+
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
+        if config.pretrained is not None:
+            raise InputError(f"{config.model} has no published weights. Leave out --pretrained.")
+        for split in ("train", "eval"):
+            source, target = (getattr(config, f"{split}_{side}") for side in ("source", "target"))
+            if (source is None) != (target is None):
+                raise InputError(f"Give both --{split}_source and --{split}_target, or neither.")
+        defaults = registry.entry(config.model).defaults
+        self._vocabulary_size = config.vocabulary_size or defaults["vocabulary_size"]
+        self._vocabulary: text.Vocabulary | None = None
+        self._corpus: text.ParallelCorpus | None = None
+        self._evaluation_pairs: list[tuple[str, str]] = []
+        self._search: tuple[Any, translation_text.Search] | None = None
+
+    @property
+    def has_real_data(self) -> bool:
+        return self.config.train_source is not None
+
+    def training_data(self) -> TrainingData:
+        config = self.config
+        if config.vocabulary is not None:
+            self._use(text.Vocabulary.load(config.vocabulary))
+        if config.train_source is None or config.train_target is None:
+            length = config.sequence_length or SYNTHETIC_LENGTH
+            rows = batch_rows(length, config.batch_tokens, config.batch_size)
+            dataset = text.synthetic_text(rows, length, self._vocabulary_size, seed=config.seed)
+            return TrainingData(dataset, None, count_tokens)
+        if self.has_evaluation_data:  # a fault in it should not wait for the end of training
+            self._read_evaluation_pairs()
+        self._corpus = text.ParallelCorpus(
+            config.train_source,
+            config.train_target,
+            vocabulary=self._vocabulary,
+            vocabulary_size=self._vocabulary_size,
+            max_length=config.max_length,
+            cache_dir=config.cache_dir,
+        )
+        self._use(self._corpus.vocabulary)
+        job.require_same("data", {"text and vocabulary": self._corpus.digest})
+        batches = text.TextBatches(
+            self._corpus,
+            batch_tokens=config.batch_tokens,
+            batch_size=config.batch_size,
+            seed=config.seed,
+            accumulation_steps=config.accumulation_steps,
+        )
+        return TrainingData(batches.dataset(), batches.steps_per_epoch, count_tokens)
+
+    def create_model(self) -> Any:
+        config = self.config
+        rates = () if config.dropout is None else ("dropout", "attention_dropout", "relu_dropout")
+        return models.create(
+            config.model,
+            vocabulary_size=self._vocabulary_size,
+            sharing=config.sharing,
+            **dict.fromkeys(rates, config.dropout),
+        )
+
+    def loss(self) -> Any:
+        return models.TokenCrossentropy(self.config.label_smoothing)
+
+    def examples(self) -> dict[str, int]:
+        if self._corpus is None:
+            return {"used": 0, "skipped": 0}
+        return {"used": len(self._corpus), "skipped": self._corpus.empty + self._corpus.too_long}
+
+    def save(self, folder: Path) -> None:
+        assert self._vocabulary is not None  # only a run on real data is saved
+        self._vocabulary.save(folder / STORED)
+
+    def restore(self, folder: Path | None) -> None:
+        if folder is None:
+            raise InputError("Give --results_dir: the folder of a trained model.")
+        self._use(text.Vocabulary.load(folder / STORED))
+
+    @property
+    def has_evaluation_data(self) -> bool:
+        return self.config.eval_source is not None
+
+    def evaluate(self, model: Any) -> dict[str, Any]:
+        sources, references = zip(*self._read_evaluation_pairs(), strict=True)
+        own = list(self._translate(model, sources[job.rank() :: job.size()]))
+        hypotheses = [""] * len(sources)
+        for rank, part in enumerate(job.engine().gather_objects(own, "translations")):
+            hypotheses[rank :: job.size()] = part
+        score, signature = translation_text.bleu(hypotheses, references, self.config.bleu_tokenizer)
+        return {"bleu": score, "bleu_signature": signature, "eval_examples": len(sources)}
+
+    def predict(self, model: Any, source: str | None) -> Iterator[str]:
+        source = source or STANDARD_INPUT
+        if source == STANDARD_INPUT and sys.stdin.isatty():
+            notice("type a sentence on each line, then Ctrl-D to translate them.")
+        return self._translate(model, read_lines(source))
+
+    def _use(self, vocabulary: text.Vocabulary) -> None:
+        self._vocabulary, self._vocabulary_size = vocabulary, vocabulary.size
+
+    def _read_evaluation_pairs(self) -> list[tuple[str, str]]:
+        source, target = self.config.eval_source, self.config.eval_target
+        if source is None or target is None:
+            raise InputError("Give --eval_source and --eval_target: the text to evaluate on.")
+        if not self._evaluation_pairs:
+            translation_text.sacrebleu()
+            self._evaluation_pairs = list(read_pairs(source, target))
+            if not any(map(all, self._evaluation_pairs)):
+                raise InputError(f"{source} and {target} have no line with text in both.")
+            job.require_same("evaluation data", {"pairs": len(self._evaluation_pairs)})
+        return self._evaluation_pairs
+
+    def _translate(self, model: Any, lines: Iterable[str]) -> Iterator[str]:
+        config = self.config
+        if self._vocabulary is None or self._vocabulary.size != model.vocabulary_size:
+            raise InputError(
+                f"{config.results_dir}: {STORED} has {self._vocabulary_size} pieces, but the model "
+                f"was trained with {model.vocabulary_size}."
+            )
+        if self._search is None or self._search[0] is not model:  # kept, to be traced only once
+            self._search = model, models.BeamSearch(model, config.beam_size, config.length_penalty)
+        return translation_text.translate(
+            lines, self._vocabulary, self._search[1], batch_size=config.batch_size or SEARCH_BATCH
+        )
+
+
+def count_tokens(batch: Any) -> tuple[float, float]:
+    """A batch's real source and target tokens, and all that are computed."""
+    sides = [np.asarray(ids) for ids in batch[0]]
+    return float(sum(map(np.count_nonzero, sides))), float(sum(ids.size for ids in sides))
