@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from kerasperf.data.images import python_calls
 from kerasperf.data.images.decode import Decoded, decode_window
 from kerasperf.data.images.plans import Plan, graph_only
 from kerasperf.data.images.source import Source
@@ -20,6 +21,8 @@ from kerasperf.runtime import cores, settings
 
 SKIPPED = -1
 STOPPED = -2
+_NO_PIXELS = np.zeros((1, 1, 3), np.uint8)
+_BATCHES_AHEAD = 2
 _BATCH_A_THREAD_BYTES = 64 * 2**20
 
 # Given an example's index and a seed: its RGB pixels and index, or those of a stand-in for it,
@@ -40,13 +43,17 @@ def load(
     """Yields (images, indices) for each plan, in its order. The indices are as `rescue` says."""
     batches_at_once, images_at_once = _parallelism(batch_size * math.prod(view.transform.shape) * 4)
 
+    gate = python_calls.gate()
+
     def rescue_arrays(index: np.ndarray, seed: np.ndarray) -> tuple[np.ndarray, np.int32]:
         pixels, found = rescue(int(index), seed.tolist())
-        return np.zeros((1, 1, 3), np.uint8) if pixels is None else pixels, np.int32(found)
+        return _NO_PIXELS if pixels is None else pixels, np.int32(found)
 
     @tf.function(autograph=False)
     def in_python(index: tf.Tensor, boxes: tf.Tensor, draws: Draws) -> Decoded:
-        pixels, found = tf.numpy_function(rescue_arrays, [index, draws.seed], [tf.uint8, tf.int32])
+        pixels, found = gate.call(
+            rescue_arrays, [index, draws.seed], [_NO_PIXELS, np.int32(STOPPED)]
+        )
         pixels, found = tf.ensure_shape(pixels, [None, None, 3]), tf.ensure_shape(found, [])
         own_boxes = boxes[:, : tf.where(found == index, tf.shape(boxes)[1], 0)]
         return view.crop(pixels, own_boxes, draws), found
@@ -114,6 +121,18 @@ def _parallelism(batch_bytes: int) -> tuple[int, int | None]:
     return 2, threads  # the threads go on to the second while the first's last images finish
 
 
-def deliver(batches: tf.data.Dataset) -> tf.data.Dataset:
-    """Keeps batches ready ahead of the step, on tf.data's private threads."""
-    return settings.with_data_threads(batches.prefetch(2))
+@graph_only
+def deliver(batches: tf.data.Dataset, last_step: Callable[..., Any]) -> tf.data.Dataset:
+    """Applies `last_step`, and keeps its results ready ahead of the model.
+
+    A parallel map buffers as `prefetch` does, which would warn of "severe starvation" whenever
+    a batch waits ten seconds, as it does during compilation, validation or a slow step.
+    """
+    return with_options(batches.map(last_step, num_parallel_calls=_BATCHES_AHEAD))
+
+
+def with_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Runs `dataset` on tf.data's private threads, and stops tf.data adding a `prefetch`."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return settings.with_data_threads(dataset.with_options(options))

@@ -61,7 +61,7 @@ def _batches(found: files.Found, view: View, batch_size: int) -> Iterator[Inputs
             return None, loader.SKIPPED
 
     planned = plans.in_order(np.arange(len(paths)), batch_size)
-    batches = loader.deliver(loader.load(planned, batch_size, source, view, rescue))
-    for step, (images, _) in enumerate(batches):
+    batches = loader.load(planned, batch_size, source, view, rescue)
+    for step, images in enumerate(loader.deliver(batches, lambda images, _: images)):
         own = paths[step * batch_size : (step + 1) * batch_size]
         yield Inputs(own, images, [causes.get(path) for path in own])

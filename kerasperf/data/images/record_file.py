@@ -12,7 +12,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 import tensorflow as tf
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from kerasperf.data.images import pixels
 from kerasperf.data.images.broken import BrokenImage

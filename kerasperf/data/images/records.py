@@ -38,7 +38,7 @@ class RecordSource:
         with tf.device("CPU"):
             self._places = tf.constant(self._files), tf.constant(self._offsets)
         self._broken: dict[int, str] = {}
-        for index in np.flatnonzero(self._stored == record_file.NO_LABEL):
+        for index in np.flatnonzero(self._stored == record_file.NO_LABEL).tolist():
             self._check(index)
             self._broken.setdefault(index, "it could not be read when it was indexed")
         self.labels = StoredLabels(where, self._confirm_labels())
@@ -106,7 +106,7 @@ class RecordSource:
     def _check_files(self) -> None:
         """Accounts for damage by its bytes too, since one stretch may have held many records."""
         sizes = np.array([os.path.getsize(path) for path in self._paths])
-        for file in np.flatnonzero(sizes == 0):
+        for file in np.flatnonzero(sizes == 0).tolist():
             notice(f"{self._paths[file]} is empty.")
         if not len(self):
             raise InputError(f"{self._where} hold no records.")

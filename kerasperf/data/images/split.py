@@ -101,7 +101,6 @@ class ImageSplit:
             self._log.stop(f"none of {_STAND_IN_TRIES} images drawn at random can be read")
             return None, loader.STOPPED
 
-        @plans.graph_only
         def label(step: tf.Tensor, batch: Pair) -> Pair:
             images = tf.ensure_shape(batch[0], [batch_size, *transform.shape])
             labels = tf.ensure_shape(tf.gather(self._labels, batch[1]), [batch_size])
@@ -115,10 +114,10 @@ class ImageSplit:
             self._planned, batch_size, seed=seed, rank=rank, size=size, start_step=start_step
         )
         batches = loader.load(planned, batch_size, self._source, view, rescue)
-        batches = batches.enumerate(start_step).map(label, num_parallel_calls=2 if mixup else None)
         endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+        batches = batches.enumerate(start_step).apply(endless)
         steps = plans.steps_per_epoch(len(self._planned), batch_size * size)
-        return Batches(loader.deliver(batches.apply(endless)), steps)
+        return Batches(loader.deliver(batches, label), steps)
 
     def for_evaluation(
         self,
@@ -137,7 +136,6 @@ class ImageSplit:
         view = View(transform, training=False, dtype=dtype)
         own = self._planned[rank::size]
 
-        @plans.graph_only
         def label(images: tf.Tensor, indices: tf.Tensor) -> Pair:
             kept = indices != loader.SKIPPED
             images = tf.cond(tf.reduce_all(kept), lambda: images, lambda: images[kept])
@@ -147,8 +145,8 @@ class ImageSplit:
         batches = loader.load(
             planned, batch_size, self._source, view, lambda index, _: self._decode(index, view)
         )
-        batches = batches.map(label).filter(plans.graph_only(lambda _, y: tf.size(y) > 0))
-        return Batches(loader.deliver(batches), math.ceil(len(own) / batch_size))
+        batches = batches.filter(plans.graph_only(lambda _, i: tf.reduce_any(i != loader.SKIPPED)))
+        return Batches(loader.deliver(batches, label), math.ceil(len(own) / batch_size))
 
     def tally(self) -> Tally:
         """The broken examples that this process has met so far, and how many others there are."""

@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
+from kerasperf.data.images.loader import with_options
 from kerasperf.data.images.transform import DTYPES, ImageTransform
 from kerasperf.runtime.errors import check_choice, check_count
-from kerasperf.runtime.settings import with_data_threads
 
 
 def synthetic_images(
@@ -30,4 +30,4 @@ def synthetic_images(
         images = tf.cast(random.standard_normal((batch_size, *transform.shape), np.float32), dtype)
         labels = tf.constant(random.integers(classes, size=batch_size), tf.int32)
         batch = images, tf.one_hot(labels, classes) if soft_labels else labels
-        return with_data_threads(tf.data.Dataset.from_tensors(batch).repeat())
+        return with_options(tf.data.Dataset.from_tensors(batch).repeat())

@@ -100,8 +100,8 @@ class View:
         if self._augmentation != "none":
             image = tf.reverse(image, tf.ones([draws.flip], tf.int32))
         # Whole images as operands: broadcasting over three channels is several times slower.
-        mean = np.tile(np.float32(transform.mean), (size, size, 1))
-        scale = np.tile(1 / np.float32(transform.std), (size, size, 1))
+        mean = np.tile(np.array(transform.mean, np.float32), (size, size, 1))
+        scale = np.tile(1 / np.array(transform.std, np.float32), (size, size, 1))
         image = tf.cast((image - mean) * scale, self.dtype)
         if transform.data_format == "channels_first":
             image = tf.transpose(image, [2, 0, 1])
