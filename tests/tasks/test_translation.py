@@ -1,0 +1,138 @@
+import gzip
+import io
+import itertools
+import json
+import shutil
+import types
+from pathlib import Path
+
+import pytest
+import sacrebleu
+
+import kerasperf as kp
+from kerasperf.cli import parsing
+from kerasperf.data.text import Vocabulary
+from kerasperf.models import registry
+from kerasperf.tasks import presets, stored, training
+from kerasperf.tasks.translation import Translation, count_tokens
+
+MODELS = ["transformer_tiny", "transformer_base", "transformer_big"]
+SOURCES = [
+    " ".join(words)
+    for words in itertools.product(
+        ["red", "big"], ["dog", "cat"], ["runs", "eats"], ["here", "now"]
+    )
+]
+GERMAN = {
+    "red": "rot",
+    "big": "groß",
+    "dog": "Hund",
+    "cat": "Katze",
+    "runs": "läuft",
+    "eats": "isst",
+    "here": "hier",
+    "now": "jetzt",
+}
+TARGETS = [" ".join(GERMAN[word] for word in source.split()) for source in SOURCES]
+
+
+def write(path, lines):
+    path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A finished run that has learnt its 16 sentences."""
+    folder = tmp_path_factory.mktemp("translation")
+    config = presets.configure(
+        "transformer_tiny",
+        precision="float32",
+        results_dir=str(folder / "run"),
+        cache_dir=str(folder / "cache"),
+        train_source=write(folder / "train.en", [*SOURCES, "", "dog " * 200]),
+        train_target=write(folder / "train.de", [*TARGETS, "Hund", "Hund"]),
+        eval_source=write(folder / "val.en", SOURCES),
+        eval_target=write(folder / "val.de", TARGETS),
+        batch_size=20,
+        steps=120,
+        dropout=0.0,
+        sharing="embeddings",
+    )
+    return training.train(config)
+
+
+def test_training_learns_to_translate_and_records_it(run):
+    assert run["metrics"]["bleu"] == pytest.approx(100)
+    assert "case:mixed" in run["metrics"]["bleu_signature"]
+    assert run["examples"] == {"used": 16, "skipped": 2}
+    # 16 sentences of 6 tokens in 20 rows of 8, on both sides.
+    assert run["padding_share"] == pytest.approx(1 - 16 * 6 / (20 * 8))
+    folder = Path(run["config"]["results_dir"])
+    assert json.loads((folder / "summary.json").read_text())["metrics"] == run["metrics"]
+
+
+def test_predict_reads_standard_input_and_keeps_its_lines(run, monkeypatch):
+    data = gzip.compress(f"\r\n{SOURCES[9]}\r\n \r\n{SOURCES[2]}\r\n\r\n".encode("utf-16"))
+    stdin = types.SimpleNamespace(buffer=io.BytesIO(data), isatty=lambda: False)
+    monkeypatch.setattr("sys.stdin", stdin)
+    lines = stored.predict(presets.reconfigure(run, "summary", beam_size=1), None)
+    assert list(lines) == ["", TARGETS[9], "", TARGETS[2], ""]
+
+
+def test_evaluate_scores_every_pair_as_sacrebleu_does(run, tmp_path):
+    shutil.copytree(run["config"]["results_dir"], tmp_path / "run")
+    references = [target.replace("hier", "da") for target in TARGETS] + ["ein Hund"]
+    config = presets.reconfigure(
+        run,
+        "summary",
+        results_dir=str(tmp_path / "run"),
+        eval_source=write(tmp_path / "test.en", [*SOURCES, ""]),
+        eval_target=write(tmp_path / "test.de", references),
+    )
+    expected = sacrebleu.corpus_bleu([*TARGETS, ""], [references]).score
+    assert stored.evaluate(config)["bleu"] == pytest.approx(expected)
+
+
+def test_a_vocabulary_from_another_run_is_refused(run, tmp_path):
+    Vocabulary.train([("a dog", "ein Hund")], 100).save(tmp_path / "vocabulary.model")
+    task = Translation(presets.reconfigure(run, "summary"))
+    task.restore(tmp_path)
+    with pytest.raises(kp.InputError, match="vocabulary.model has .* trained with 7"):
+        task.predict(types.SimpleNamespace(vocabulary_size=7), write(tmp_path / "in", ["dog"]))
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [
+        ({"eval_target": None}, "Give both --eval_source and --eval_target"),
+        ({"eval_target": __file__}, "val.en has 16 lines and"),
+        ({"vocabulary": __file__}, "not a SentencePiece model"),
+    ],
+)
+def test_faults_are_found_before_training(run, given, message):
+    with pytest.raises(kp.InputError, match=message):
+        Translation(presets.reconfigure(run, "summary", **given)).training_data()
+
+
+def test_synthetic_batches_fill_the_token_budget():
+    task = Translation(presets.configure("transformer_base", sequence_length=16))
+    batch = next(iter(task.training_data().dataset))
+    assert batch[1].shape == (256, 16)
+    assert count_tokens(batch) == (8192, 8192)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_parameter_counts(name):
+    model = kp.models.create(name)
+    published = dict(zip(MODELS, [1_171_968, 60_880_896, 209_842_176], strict=True))
+    assert model.count_params() == registry.entry(name).parameters == published[name]
+
+
+@pytest.mark.parametrize("command", ["train", "benchmark"])
+@pytest.mark.parametrize("name", MODELS)
+def test_flagfiles_give_a_valid_config(name, command):
+    path = Path(__file__).parents[2] / "models" / name / f"{command}.flags"
+    config = presets.configure(**parsing.parse(command, [f"--flagfile={path}"])[0])
+    assert config.model == name
+    assert (config.batch_size is None) != (config.batch_tokens is None)
