@@ -134,5 +134,6 @@ def deliver(batches: tf.data.Dataset, last_step: Callable[..., Any]) -> tf.data.
 def with_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Runs `dataset` on tf.data's private threads, and stops tf.data adding a `prefetch`."""
     options = tf.data.Options()
+    options.autotune.enabled = False  # nothing is left to tune, and it times every element
     options.experimental_optimization.inject_prefetch = False
     return settings.with_data_threads(dataset.with_options(options))
