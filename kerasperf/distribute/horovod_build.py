@@ -28,6 +28,11 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 # Horovod's XLA ops include headers that TensorFlow no longer ships. kerasperf uses none of them.
 _EMPTIED = "horovod/tensorflow/xla_mpi_ops.cc"
+# Horovod's second set of Gloo links forgets HOROVOD_GLOO_IFACE and uses the address of the host's
+# name. That is often a loopback address on a cluster, and is missing in an isolated job.
+_PATCHED = "horovod/common/gloo/gloo_context.cc"
+_PATCHED_FUNCTION = "void GlooContext::InitializeForProcessSet("
+_PATCH = ("device_attr.iface = gloo_iface_;", "device_attr.iface = global_context.gloo_iface_;")
 # CMake 4 refuses the bundled Gloo. The last four are what Horovod's setup.py asks for.
 _TOOLS = "cmake>=3.25,<3.32 setuptools<85 wheel cloudpickle packaging psutil pyyaml"
 # Compiles the one library that is needed, not a second Gloo, and without debug symbols.
@@ -35,7 +40,7 @@ _CMAKE_WRAPPER = """#!/bin/sh
 if [ "$1" = --build ]; then shift 2; exec {cmake} --build . --target tensorflow "$@"; fi
 exec {cmake} "$@" -DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O3 -DNDEBUG"
 """
-_RECIPE = 1  # raised with every change above that changes the wheel
+_RECIPE = 2  # raised with every change above that changes the wheel
 _BYTES_PER_COMPILER = 2 << 30
 _USER_VARIABLES = ("CXXFLAGS", "LDFLAGS", "HOROVOD_BUILD_ARCH_FLAGS", "HOROVOD_BUILD_CUDA_CC_LIST")
 
@@ -165,20 +170,21 @@ def build_wheel(toolchain: Toolchain, folder: Path, progress: Progress) -> Path:
 
 
 def unpack(archive: Path, folder: Path) -> Path:
-    """Unpacks the source package, if it is the released one, and applies the fix."""
+    """Unpacks the source package, if it is the released one, and applies the two fixes."""
     digest = hashlib.sha256(archive.read_bytes()).hexdigest()
     if digest != SHA256:
         raise JobError(
             f"{archive.name} is not the released Horovod {VERSION}: its SHA-256 is {digest}, "
             f"not {SHA256}. Check which package index pip is set to use."
         )
-    shutil.unpack_archive(archive, folder, **_SAFELY)
+    with tarfile.open(archive) as tar:
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        tar.extractall(folder)
     source = folder / f"horovod-{VERSION}"
     (source / _EMPTIED).write_text("")
+    before, function, rest = (source / _PATCHED).read_text().partition(_PATCHED_FUNCTION)
+    (source / _PATCHED).write_text(before + function + rest.replace(*_PATCH, 1))
     return source
-
-
-_SAFELY = {"filter": "data"} if hasattr(tarfile, "data_filter") else {}  # from Python 3.11.4
 
 
 def pip(

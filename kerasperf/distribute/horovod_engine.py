@@ -28,7 +28,7 @@ class HorovodEngine(GraphEngine):
 
     name = "horovod"
 
-    def __init__(self, placement: Placement, timeout: float) -> None:
+    def __init__(self, placement: Placement, timeout: float, *, on_gpu: bool) -> None:
         for variable, value in _DEFAULTS.items():
             os.environ.setdefault(variable, value)
         on_mpi = placement.has_mpi and hvd.mpi_built()
@@ -36,7 +36,8 @@ class HorovodEngine(GraphEngine):
             os.environ.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
         needs_rendezvous = not on_mpi and placement.launcher != "horovodrun"
         with _rendezvous(placement, timeout) if needs_rendezvous else contextlib.nullcontext():
-            hvd.init()
+            with contextlib.nullcontext() if on_gpu else _threads_that_wait_their_turn():
+                hvd.init()
             self.rank, self.size = hvd.rank(), hvd.size()
             self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
             if self.size != placement.size:
@@ -76,6 +77,25 @@ class HorovodEngine(GraphEngine):
             call.needed.append(copy)
             copies.append(_like(copy, tensor))
         return copies
+
+
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Threads that start in here never push a running thread off its core when they wake.
+
+    Horovod's threads wake every millisecond and spin while they wait for each other. On cores
+    that also compute the step, they would spin in the place of the very thread they wait for.
+    """
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with contextlib.suppress(OSError):  # a sandbox may forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # for this thread only
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _at_run_time(tensor: Tensor, call: Call) -> Tensor:

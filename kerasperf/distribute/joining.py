@@ -46,7 +46,8 @@ def choose_engine(placement: Placement, wanted: str) -> str:
         else "start the job with `kerasperf launch`, srun or TF_CONFIG, which need no Horovod"
     )
     raise JobError(
-        f"{placement}, but {problem}. Run `kerasperf install-horovod` on every host, or {other_way}."
+        f"{placement}, but {problem}. Run `kerasperf install-horovod` on every host, "
+        f"or {other_way}."
     )
 
 
@@ -95,7 +96,7 @@ def join(
         if name == "horovod":
             from kerasperf.distribute.horovod_engine import HorovodEngine
 
-            engine = HorovodEngine(placement, timeout)
+            engine = HorovodEngine(placement, timeout, on_gpu=on_gpu)
         else:
             from kerasperf.distribute.tensorflow_engine import TensorFlowEngine
 

@@ -79,7 +79,7 @@ class Relay:
             self._tails[rank] = (self._tails[rank] + data)[-_KEPT_BYTES:]
             if not self._is_muted:
                 self._from_first(data) if rank == 0 else self._from_other(rank, data)
-        if self._held and time.monotonic() > self._held_until:
+        if self._held and self._is_due():
             self._release()
         return bool(ready)
 
@@ -118,11 +118,13 @@ class Relay:
                 return
 
     def _from_first(self, data: bytes) -> None:
-        if not self._held and _NATIVE_ERROR.search(data):
-            self._held_until = time.monotonic() + _HOLD_SECONDS
+        if not self._held:
+            self._held_until = time.monotonic() + _HOLD_SECONDS * bool(_NATIVE_ERROR.search(data))
         self._held += data
-        if time.monotonic() > self._held_until:
-            self._release()
+
+    def _is_due(self) -> bool:
+        is_amid_notice = self._held.rpartition(b"\n")[2].startswith(_NOTICE)
+        return time.monotonic() >= self._held_until + _HOLD_SECONDS * is_amid_notice
 
     def _release(self) -> None:
         lines, self._held = self._held.splitlines(keepends=True), b""

@@ -16,7 +16,7 @@ from kerasperf.runtime.errors import JobError
 
 _GPU = "/device:GPU:0"
 _GROUP_KEYS = {HOST: 7001, _GPU: 7002}
-_SUBDIVISIONS = int(os.environ.get("X_SUB", 64))
+_SUBDIVISIONS = 16  # at most so many rings work on pieces of one large tensor side by side
 _INTEGERS = {tf.float16: tf.int16, tf.float32: tf.int32, tf.float64: tf.int64}
 
 
@@ -154,7 +154,7 @@ def start_server(addresses: Sequence[Address], rank: int) -> None:
             "before making any tensor, model, dataset or distribution strategy."
         ) from error
     config = state.config
-    config.experimental.recv_buf_max_chunk = int(os.environ.get("X_CHUNK", -1))
+    config.experimental.recv_buf_max_chunk = -1  # or each message is copied in 4 KB pieces
     workers = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in addresses]
     server = tf.train.ServerDef(
         cluster=tf.train.ClusterSpec({"worker": workers}).as_cluster_def(),

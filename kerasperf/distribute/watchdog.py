@@ -75,6 +75,7 @@ class Watchdog:
         self._silence = 0.0  # since the last reports
         self._lost = False  # the engine has failed
         self._parted = False  # the last reports have been exchanged
+        self._told = False  # where this rank is stuck
         self._leaving = threading.Event()
         self._released = threading.Event()
         self._pulse_thread = threading.Thread(target=self._pulse, name="kp-pulse", daemon=True)
@@ -115,8 +116,6 @@ class Watchdog:
             at = traceback.extract_stack(frame, limit=1)[0]
             place = f"{at.filename}, line {at.lineno}, in {at.name}"
             notice(f"the others wait for rank {self._engine.rank}, at {place}.", every_rank=True)
-
-    _told = False
 
     def _judge(self) -> None:
         last, before, since_fault = time.monotonic(), None, 0.0

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -48,6 +49,8 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
     """Each folder that can limit this process: its CPU cgroups, up to their mount points."""
     groups = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
+        if line.count(":") < 2:
+            continue
         _, controllers, path = line.split(":", 2)
         if not controllers:
             groups["cgroup2"] = PurePosixPath(path)
@@ -55,15 +58,23 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
             groups["cgroup"] = PurePosixPath(path)
     for line in _read(root / "proc/self/mountinfo").splitlines():
         mount, _, system = line.partition(" - ")
+        if len(mount.split()) < 5 or len(system.split()) < 2:
+            continue
         kind, *_, options = system.split()
         if kind not in groups or (kind == "cgroup" and "cpu" not in options.split(",")):
             continue
-        mounted, mount_point = mount.split()[3:5]
+        mounted, mount_point = map(_unescaped, mount.split()[3:5])
         group = groups[kind]
         # A container sees its own cgroup mounted as the root, under the host's path or none.
-        inside = group.relative_to(mounted) if group.is_relative_to(mounted) else PurePosixPath()
+        is_below = group.is_relative_to(mounted) and ".." not in group.parts
+        inside = group.relative_to(mounted) if is_below else PurePosixPath()
         for folder in (inside, *inside.parents):
             yield root / mount_point.lstrip("/") / folder
+
+
+def _unescaped(path: str) -> str:
+    """The kernel writes a space in a mount's path as an octal escape."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
 def _quota_in(folder: Path) -> float | None:

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import numbers
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -36,7 +37,7 @@ def check_choice(argument: str, value: object, allowed: Iterable[object]) -> Non
 
 def check_count(argument: str, value: object, minimum: int = 1) -> None:
     """Raises `InputError` unless `value` is a whole number of at least `minimum`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(
             f"`{argument}` must be a whole number of at least {minimum}. Received: {value!r}."
         )

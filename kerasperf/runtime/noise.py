@@ -14,7 +14,9 @@ from collections.abc import Iterator
 from kerasperf.runtime.devices import has_nvidia_driver
 
 _ROUTINE = re.compile(
-    r"^(WARNING: All log messages before absl::InitializeLog.*|I\d{4} [\d:.]+ +\d+ .*)\n", re.M
+    r"^(WARNING: All log messages before absl::InitializeLog.*|I\d{4} [\d:.]+ +\d+ .*"
+    r"|To enable the following instructions: .*)\n",
+    re.M,
 )
 # Routine only where there is no NVIDIA driver. With one, these say why the GPU is not used.
 _NO_DRIVER = re.compile(

@@ -15,7 +15,8 @@ def notice(message: str, *, every_rank: bool = False) -> None:
     if message in _said or not (_is_speaker or every_rank):
         return
     _said.add(message)
-    print(f"kerasperf: {printable(message)}", file=sys.stderr, flush=True)
+    # In one write, so that the lines of several ranks do not run into each other.
+    print(f"kerasperf: {printable(message)}\n", end="", file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:

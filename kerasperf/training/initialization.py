@@ -101,6 +101,10 @@ def init(
         notices.set_speaker(job.rank() == 0)  # MPI may number the ranks in its own order
 
     notice_if_emulated(precision, chosen.device)
+    if chosen.onednn is not False and not chosen.device.is_gpu:
+        from kerasperf.layers import wide_convolutions
+
+        wide_convolutions.watch()
     return chosen
 
 

@@ -1,0 +1,64 @@
+"""A job across two network namespaces, as on two hosts."""
+
+import json
+import sys
+
+import jobs
+import pytest
+from network import two_hosts
+
+ELEMENTS = 1_000_000
+SCRIPT = f"""
+import sys
+import numpy as np
+import kerasperf as kp
+from kerasperf.distribute import job
+kp.init("float32", sys.argv[1])
+(total,) = job.engine().allreduce([np.full({ELEMENTS}, kp.rank() + 1, np.float32)], "sum")
+places = job.engine().gather_objects([kp.rank(), kp.local_rank()], "places")
+if kp.rank() == 0:
+    print(job.engine().name, places, np.unique(total))
+"""
+
+
+def start_with_mpirun(hosts, folder):
+    # In place of ssh. Open MPI tells hosts apart by their names, so the second gets its own.
+    agent = folder / "agent"
+    shell = " ".join(hosts[1].command("unshare", "--uts", "sh", "-c"))
+    agent.write_text(f'#!/bin/sh\nshift\nexec {shell} "hostname second; $*"\n')
+    agent.chmod(0o755)
+    flags = f"--allow-run-as-root --bind-to none --mca plm_rsh_agent {agent} --mca pml ob1"
+    flags += f" --mca btl self,tcp -H {hosts[0].address},{hosts[1].address} -np 2"
+    return [
+        jobs.start(hosts[0].command("mpirun", *flags.split(), sys.executable, "-c", SCRIPT, "auto"))
+    ]
+
+
+def start_with_tf_config(hosts, engine):
+    cluster = {"worker": [f"{host.address}:2222" for host in hosts]}
+    return [
+        jobs.start(
+            host.command(sys.executable, "-c", SCRIPT, engine),
+            {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})},
+        )
+        for i, host in enumerate(hosts)
+    ]
+
+
+@pytest.mark.parametrize("engine", jobs.ENGINES)
+def test_a_sum_crosses_the_link(engine, tmp_path):
+    name = "tensorflow" if engine == "tensorflow" else "horovod"
+    with two_hosts(rate="1gbit") as hosts:
+        on_mpi = engine == "mpi"
+        processes = (
+            start_with_mpirun(hosts, tmp_path) if on_mpi else start_with_tf_config(hosts, name)
+        )
+        try:
+            ends = [jobs.finish(process, timeout=120) for process in processes]
+        finally:
+            for process in processes:
+                jobs.kill(process)
+        sent = [host.bytes_sent() for host in hosts]
+    assert not any(end.returncode for end in ends), [end.stderr for end in ends]
+    assert ends[0].stdout == f"{name} [[0, 0], [1, 0]] [3.]\n"
+    assert all(4 * ELEMENTS <= count < 6 * ELEMENTS for count in sent)
