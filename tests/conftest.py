@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import kerasperf as kp
 from kerasperf.runtime import notices
+from kerasperf.runtime import settings as runtime_settings
 
 settings.register_profile(
     "seeded",
@@ -29,3 +30,13 @@ def _clean_slate():
 
     notices.forget()
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def restored_process():
+    """Undoes what a test's own `kp.init` does to this process."""
+    environment, chosen = dict(os.environ), runtime_settings.current()
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+    runtime_settings.set_current(chosen)

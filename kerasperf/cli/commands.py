@@ -9,7 +9,9 @@ from typing import Any
 
 from kerasperf.analysis import record
 from kerasperf.cli import output
+from kerasperf.cli.flag_table import GROUPS, TASK_GROUPS
 from kerasperf.distribute import job, launcher
+from kerasperf.models import registry
 from kerasperf.runtime.errors import InputError, check_count
 from kerasperf.tasks import presets, results
 from kerasperf.tasks.config import RunConfig
@@ -17,7 +19,7 @@ from kerasperf.training.initialization import init
 
 BENCHMARK_STEPS = 20
 _SETTINGS = {field.name for field in dataclasses.fields(RunConfig)}
-_INIT_ARGUMENTS = set(inspect.signature(init).parameters) - {"precision"}
+INIT_ARGUMENTS = set(inspect.signature(init).parameters) - {"precision"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,13 +92,14 @@ def launch(call: Call) -> int:
 def install_horovod(call: Call) -> int:
     from kerasperf.distribute import horovod_install
 
-    horovod_install.install_horovod(**call.flags)
+    print(horovod_install.install_horovod(**call.flags))
     return 0
 
 
 def _fit(call: Call, defaults: dict[str, Any]) -> int:
     if "model" not in call.flags:
         raise InputError(f"Give --model. `kerasperf {call.command} --help` lists the models.")
+    _check_task_flags(call, call.flags["model"])
     config = presets.configure(**defaults, **_settings_in(call))
     if config.tensorboard and config.results_dir is None:
         raise InputError("--tensorboard needs a --results_dir to write to.")
@@ -117,14 +120,26 @@ def _stored_config(call: Call) -> RunConfig:
     if "results_dir" not in given:
         if not {"model", "pretrained"} <= set(given):
             raise InputError("Give --results_dir, or --model with --pretrained.")
+        _check_task_flags(call, given["model"])
         return presets.configure(**given, precision="float32")
     folder = Path(given["results_dir"]).expanduser()
     summary = record.read_summary(folder)
-    for name in ("model", "pretrained"):
-        stored = summary.get("config", {}).get(name)
-        if given.get(name, stored) != stored:
-            raise InputError(f"The run in {folder} has --{name}={stored}. Leave that flag out.")
-    return presets.reconfigure(summary, str(folder / record.SUMMARY), **given)
+    fixed = {name: given.pop(name) for name in ("model", "pretrained") if name in given}
+    config = presets.reconfigure(summary, str(folder / record.SUMMARY), **given)
+    for name, value in fixed.items():
+        if value != getattr(config, name):
+            raise InputError(f"--{name}={value} is not that of the run in {folder}. Leave it out.")
+    _check_task_flags(call, config.model)
+    return config
+
+
+def _check_task_flags(call: Call, model: str) -> None:
+    """Another task's flag would be ignored, and its user would think that it had been used."""
+    task = registry.entry(model).task
+    for group, owner in TASK_GROUPS.items():
+        for name in GROUPS[group].keys() & call.flags.keys():
+            if owner != task:
+                raise InputError(f"--{name} does not apply to {model}, whose task is {task}.")
 
 
 def _settings_in(call: Call) -> dict[str, Any]:
@@ -149,7 +164,7 @@ def _start_workers(call: Call, config: RunConfig) -> int:
 
 
 def _join(call: Call, config: RunConfig) -> None:
-    init(config.precision, **{k: value for k, value in call.flags.items() if k in _INIT_ARGUMENTS})
+    init(config.precision, **{k: value for k, value in call.flags.items() if k in INIT_ARGUMENTS})
     if call.flags.get("workers", job.size()) != job.size():
         raise InputError(
             f"--workers={call.flags['workers']} does not match the {job.size()} ranks that the "

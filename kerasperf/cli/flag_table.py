@@ -143,7 +143,13 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "allocator": Flag(SWITCH, RUNS, "Keep freed memory in the process, on a CPU (on)."),
         "verbose": Flag(SWITCH, RUNS, "Show TensorFlow's start-up lines."),
     },
+    "Build": {
+        "mpi": Flag(SWITCH, ("install-horovod",), "Build with MPI. By default, if it is found."),
+        "nccl": Flag(SWITCH, ("install-horovod",), "Build with NCCL. By default, if it and a GPU are found."),
+        "force": Flag(SWITCH, ("install-horovod",), "Build and test again, whatever is cached."),
+    },
 }
 # fmt: on
 
+TASK_GROUPS = {"Images": "classification", "Text": "translation"}
 FLAGS = {name: flag for group in GROUPS.values() for name, flag in group.items()}

@@ -9,7 +9,9 @@ from kerasperf.runtime.errors import InputError
 
 MAX_BYTES = 2**20
 MAX_FILES = 100
-_LINE = re.compile(r"(?P<flag>--?[\w-]+)(?:(?:\s*=\s*|\s+(?![#\s]))(?P<value>.*?))??(?:\s+#.*)?")
+MAX_LINE = 8192
+_COMMENT = re.compile(r"\s#(\s.*)?$")
+_LINE = re.compile(r"(?P<flag>--?[\w-]+)(?:(?:\s*=\s*|\s+)(?P<value>.*))?")
 
 
 def read(path: Path) -> Iterator[tuple[str, str]]:
@@ -27,7 +29,9 @@ def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tu
         line, where = line.strip().removesuffix(" \\").strip(), f"{path}, line {number}"
         if not line or line.startswith(("#", "//")):
             continue
-        found = _LINE.fullmatch(line)
+        if len(line) > MAX_LINE:
+            raise InputError(f"{where}: a line may hold at most {MAX_LINE} characters.")
+        found = _LINE.fullmatch(line if line[-1] in "\"'" else _COMMENT.sub("", line).rstrip())
         if not found:
             raise InputError(f"{where}: expected --flag=value. Found: {line[:80]!r}.")
         flag, value = found["flag"], _unquoted(found["value"])

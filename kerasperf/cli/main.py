@@ -35,7 +35,7 @@ COMMANDS = {
         commands.launch, "--workers=N [flags] script.py [ARGS]", "Run your script as a local job."
     ),
     "install-horovod": Command(
-        commands.install_horovod, "", "Build Horovod against the installed TensorFlow."
+        commands.install_horovod, "[flags]", "Build Horovod against the installed TensorFlow."
     ),
 }
 

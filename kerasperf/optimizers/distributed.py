@@ -16,6 +16,8 @@ from kerasperf.runtime.notices import notice
 from kerasperf.runtime.precision import low_precision_weights_reason
 
 Tensor = Any
+# In a user's own tf.function, AutoGraph would rewrite the Python that runs while tracing.
+_as_written = tf.autograph.experimental.do_not_convert
 _OPTIONS = (
     "loss_scale",
     "sparse",
@@ -113,6 +115,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         """
         return self._update.team.report()
 
+    @_as_written
     def scale_loss(self, loss: Tensor) -> Tensor:
         """Multiplies the loss by the scale. A custom step calls this inside its tape."""
         self._loss_was_scaled = True
@@ -122,6 +125,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         wide = tf.float64 if loss.dtype == tf.float64 else tf.float32
         return tf.cast(loss, wide) * tf.cast(self._state.scale, wide)
 
+    @_as_written
     def build(self, var_list: Sequence[Any]) -> None:
         if self.built:
             return
@@ -135,6 +139,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
             self.inner_optimizer.build(variables)
         keras.optimizers.Optimizer.build(self, variables)
 
+    @_as_written
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         """Takes one micro-batch's gradients of the scaled loss."""
         if not len(grads):

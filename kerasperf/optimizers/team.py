@@ -49,12 +49,12 @@ class Team:
             for index, layer in enumerate(layers_of(model)):
                 described[f"layer {index}"] = f"{type(layer).__name__} in {layer.compute_dtype}"
             described["steps_per_execution"] = model.steps_per_execution
-        job.require_same("model", described)
+        job.require_same("models", described)
         settings = _settings_of(self._optimizer)
         if any(job.engine().gather_objects(int(inner.iterations), "iterations")):
             # Rank 0 alone may have loaded a checkpoint, and its rate is then the one to go on with.
             settings.pop("optimizer.config.learning_rate", None)
-        job.require_same("optimizer", settings)
+        job.require_same("optimizers", settings)
         replicas.copy_from_first([*weights, *self._state.shared, *inner.variables])
         if model is not None and not self.started:
             replicas.separate_seeds(model)

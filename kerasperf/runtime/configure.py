@@ -80,6 +80,7 @@ def configure(
         allocator=tuned,
         variables=_steering_variables(),
         too_late=tuple(too_late),
+        verbose=not hide,
     )
 
 

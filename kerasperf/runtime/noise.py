@@ -5,6 +5,7 @@ no log level hides them and keeps real warnings. They are filtered by their text
 """
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -12,10 +13,11 @@ import tempfile
 from collections.abc import Iterator
 
 from kerasperf.runtime.devices import has_nvidia_driver
+from kerasperf.runtime.settings import current
 
 _ROUTINE = re.compile(
     r"^(WARNING: All log messages before absl::InitializeLog.*|I\d{4} [\d:.]+ +\d+ .*"
-    r"|To enable the following instructions: .*)\n",
+    r"|To enable the following instructions: .*|E\d{4} .*oneDNN supports DT_B?\w+ only on .*)\n",
     re.M,
 )
 # Routine only where there is no NVIDIA driver. With one, these say why the GPU is not used.
@@ -46,3 +48,20 @@ def quiet_start() -> Iterator[None]:
             held.seek(0)
             text = held.read().decode(errors="replace")
             sys.stderr.write(without_noise(text, has_driver=has_nvidia_driver()))
+
+
+@functools.cache
+def hide_fallback_line(dtype: str) -> None:
+    """Draws out the error that oneDNN logs, once, for a 16-bit type that the CPU has no units for.
+
+    `kp.init` says the same in a notice. It cannot do this itself, since running an op would fix
+    TensorFlow's devices before the user has had a chance to configure them.
+    """
+    import tensorflow as tf
+
+    chosen = current()
+    if chosen is None or chosen.verbose or dtype not in ("float16", "bfloat16"):
+        return
+    with quiet_start(), tf.init_scope(), tf.device("CPU"):
+        square = tf.function(lambda x: tf.matmul(x, x), autograph=False)
+        square(tf.ones((2, 2), dtype))

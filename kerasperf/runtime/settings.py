@@ -22,6 +22,7 @@ class Settings:
         allocator: The glibc `mallopt` values that were applied.
         variables: The environment variables that steer TensorFlow, ours and the user's.
         too_late: The settings that TensorFlow had fixed before `kp.init` ran.
+        verbose: Whether TensorFlow's routine lines are shown.
     """
 
     precision: str
@@ -34,6 +35,7 @@ class Settings:
     allocator: dict[str, int]
     variables: dict[str, str]
     too_late: tuple[str, ...]
+    verbose: bool = False
 
 
 _current: Settings | None = None

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from kerasperf.callbacks.step_meter import CountObjects
 from kerasperf.models import registry
+from kerasperf.runtime.noise import hide_fallback_line
 from kerasperf.tasks.config import RunConfig
 
 _TASKS = {"classification": "Classification", "translation": "Translation"}  # module: class
@@ -46,6 +47,7 @@ class Task(abc.ABC):
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
+        hide_fallback_line(config.precision.removeprefix("mixed_"))
 
     @property
     @abc.abstractmethod

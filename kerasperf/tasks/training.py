@@ -33,8 +33,8 @@ def train(config: RunConfig) -> Summary:
             f"Training {config.model} needs data: give {task.data_flags}. To time it on synthetic "
             "data, use `kerasperf benchmark`."
         )
-    folder = _claim_folder(config)
-    model, summary = _fit(task, folder, in_epochs=True)
+    model, summary = _fit(task, in_epochs=True)
+    folder = _folder_of(config)
     if folder:  # before the evaluation, so that a fault in its data cannot lose the training
         task.save(folder)
         model.save(folder / record.MODEL)
@@ -52,9 +52,8 @@ def benchmark(config: RunConfig) -> Summary:
     task = tasks.create(config)
     if not task.has_real_data:
         notice(f"timing synthetic data. To time real data, give {task.data_flags}.")
-    folder = _claim_folder(config)
-    _, summary = _fit(task, folder, in_epochs=False)
-    if folder:
+    _, summary = _fit(task, in_epochs=False)
+    if folder := _folder_of(config):
         record.write_json(folder / record.SUMMARY, summary)
     return summary
 
@@ -86,23 +85,22 @@ def explained_errors(task: tasks.Task) -> Iterator[None]:
         raise
 
 
-def _claim_folder(config: RunConfig) -> Path | None:
+def _folder_of(config: RunConfig) -> Path | None:
     """The folder that this worker writes to, if any."""
+    return None if config.results_dir is None or job.rank() > 0 else Path(config.results_dir)
+
+
+def _fit(task: tasks.Task, *, in_epochs: bool) -> tuple[Any, Summary]:
+    config = task.config
     optimizer_class(config.optimizer)  # a mistyped name fails before the data is read
     # Hosts may mount the same files in different places.
     job.require_same("settings", {k: v for k, v in vars(config).items() if k not in PATHS})
-    if config.results_dir is None or job.rank() > 0:
-        return None
-    results.claim(Path(config.results_dir))
-    return Path(config.results_dir)
-
-
-def _fit(task: tasks.Task, folder: Path | None, *, in_epochs: bool) -> tuple[Any, Summary]:
-    config = task.config
     keras.utils.set_random_seed(config.seed)
     data = task.training_data()
     steps, per_epoch = _plan_steps(config, data.steps_per_epoch)
     model = task.create_model()
+    if folder := _folder_of(config):
+        results.claim(folder)
     throughput = Throughput(
         folder,
         tensorboard=config.tensorboard and folder is not None,

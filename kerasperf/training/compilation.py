@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import keras
+
 from kerasperf.distribute import job
 from kerasperf.optimizers.distributed import DistributedOptimizer, check_trainable
 from kerasperf.runtime.devices import current_device
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.noise import hide_fallback_line
 from kerasperf.training.job_fit import JobFit
 from kerasperf.training.steps import Steps
 
@@ -62,6 +65,7 @@ def compile(
 
 def adapt(model: Any) -> None:
     """Adds to a compiled model all that `compile` does beside the optimizer."""
+    hide_fallback_line(keras.config.dtype_policy().compute_dtype)
     Steps(model).install()
     if job.size() > 1:
         JobFit(model).install()

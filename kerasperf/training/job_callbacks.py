@@ -60,23 +60,21 @@ class Opening(keras.callbacks.Callback):
     """Keeps the workers in step, and makes the logs that later callbacks see the job's.
 
     Args:
+        metrics: Those of the model.
         length_is_certain: Whether this worker's data is sure to last for the epoch's steps.
 
     Attributes:
         evaluation: The job's logs from the latest evaluation.
     """
 
-    def __init__(self, length_is_certain: bool = True) -> None:
+    def __init__(self, metrics: JobMetrics, length_is_certain: bool = True) -> None:
         super().__init__()
+        self._metrics = metrics
         self._length_is_certain = length_is_certain
         self._training: Logs = {}
         self._epoch_logs: Logs = {}
         self._has_evaluated = False
         self.evaluation: Logs = {}
-
-    def set_model(self, model: Any) -> None:
-        super().set_model(model)
-        self._metrics = JobMetrics(model)
 
     def release(self) -> None:
         """Takes the hooks off the model."""
@@ -138,7 +136,8 @@ class Opening(keras.callbacks.Callback):
             if not is_first:
                 raise
         # This worker has no batch. Tracing a step builds its metrics, so that it can join in.
-        traced = tf.function(self.model.test_step).get_concrete_function(iterator.element_spec)
+        step = tf.function(self.model.test_step, autograph=False)
+        traced = step.get_concrete_function(iterator.element_spec)
         results = self.model.get_metrics_result()
         return {key: results.get(key, tf.zeros(())) for key in traced.structured_outputs}
 
@@ -162,7 +161,7 @@ class Closing(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         if self._is_first_epoch:
             self._is_first_epoch = False
-            job.require_same("place in training", {"first epoch": epoch})
+            job.require_same("places in training", {"first epoch": epoch})
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self.model.stop_training = any(_poll(bool(self.model.stop_training)))
@@ -177,5 +176,5 @@ class Closing(keras.callbacks.Callback):
 def share_weights(model: Any) -> None:
     """Gives all workers rank 0's weights, if the model is built."""
     if all(_poll(model.built)):
-        job.require_same("model", replicas.describe(model.weights))
+        job.require_same("models", replicas.describe(model.weights))
         replicas.copy_from_first(model.weights)

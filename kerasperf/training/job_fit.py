@@ -11,6 +11,7 @@ from kerasperf.distribute import job, sharding
 from kerasperf.distribute.saves import make_saves_atomic
 from kerasperf.optimizers.distributed import DistributedOptimizer
 from kerasperf.training.job_callbacks import Closing, Opening, for_this_rank, share_weights
+from kerasperf.training.job_metrics import JobMetrics
 
 
 class JobFit:
@@ -19,6 +20,7 @@ class JobFit:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._fitting: Opening | None = None
+        self._metrics, self._loss_tracker = JobMetrics(model), model.metrics[0]
 
     def install(self) -> None:
         self._model.fit = self.fit
@@ -34,7 +36,7 @@ class JobFit:
         endless = isinstance(data, tf.data.Dataset) and (
             data.cardinality() == tf.data.INFINITE_CARDINALITY
         )
-        opening = Opening(length_is_certain=bool(endless) or not options.get("steps_per_epoch"))
+        opening = Opening(self._job_metrics(), bool(endless) or not options.get("steps_per_epoch"))
         callbacks = _callbacks_in(options)
         share_among_workers(callbacks)
         options["callbacks"] = [opening, *callbacks, Closing()]
@@ -60,7 +62,7 @@ class JobFit:
         else:
             if self._fitting is None:
                 share_weights(model)
-            opening = Opening()
+            opening = Opening(self._job_metrics())
             options["callbacks"] = [opening, *_callbacks_in(options)]
             options["x"] = sharding.for_evaluation(options.get("x"))
             try:
@@ -68,6 +70,12 @@ class JobFit:
             finally:
                 opening.release()
         return dict(opening.evaluation) if return_dict else _in_order(model, opening.evaluation)
+
+    def _job_metrics(self) -> JobMetrics:
+        """Kept, so as to be traced once, until compiling gives the model new metrics."""
+        if self._loss_tracker is not self._model.metrics[0]:
+            self._metrics, self._loss_tracker = JobMetrics(self._model), self._model.metrics[0]
+        return self._metrics
 
 
 def _by_name(method: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

@@ -62,7 +62,8 @@ class Steps:
                 collected[:] = found
                 return logs, [gradients.dense for gradients in found]
 
-            logs, tensors = tf.function(forward_and_backward, jit_compile=True)(data)
+            compiled = tf.function(forward_and_backward, jit_compile=True, autograph=False)
+            logs, tensors = compiled(data)
             for gradients, dense in zip(collected, tensors, strict=True):
                 update.finish(dataclasses.replace(gradients, dense=dense), xla=True)
             return logs

@@ -1,0 +1,286 @@
+"""The program that test_job.py runs on every worker: `job_cases.py FOLDER CASE...`."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import kerasperf as kp
+
+if __name__ == "__main__":
+    kp.init("float32", timeout=120)
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import keras
+import tensorflow as tf
+from keras import optimizers
+from toy import data, dense_model, embedding_model, fit, token_data
+
+from kerasperf.distribute import job
+from kerasperf.distribute.exchange import Exchange, Slot
+from kerasperf.optimizers import guard
+
+GLOBAL_BATCH = 12
+
+
+def adam():
+    rate = optimizers.schedules.ExponentialDecay(0.05, 1, 0.8)
+    return optimizers.Adam(rate, epsilon=1e-3, global_clipnorm=0.5, use_ema=True, ema_momentum=0.5)
+
+
+def sgd():
+    return optimizers.SGD(0.1, momentum=0.9, clipnorm=0.5)
+
+
+def weights(model):
+    return [weight.astype("f8").tolist() for weight in model.get_weights()]
+
+
+def train(model, arrays, micro_batches=1, **options):
+    batch_size = GLOBAL_BATCH // kp.size() // micro_batches
+    history = fit(model, *kp.shard(arrays), batch_size=batch_size, epochs=2, **options)
+    return {"weights": weights(model), "history": history.history}
+
+
+# Each worker starts from other weights, and no case has a callback to mend that.
+
+
+def plain_compile():
+    model = dense_model(seed=kp.rank())
+    model.get_layer("first").trainable = False
+    model.compile(kp.DistributedOptimizer(sgd()), "mse", steps_per_execution=2)
+    return train(model, data(36))
+
+
+def sparse(route, vocabulary=40, **options):
+    model = embedding_model(kp.rank(), vocabulary)
+    kp.compile(model, adam(), "mse", sparse=route, **options)
+    found = train(model, token_data(36, 0, vocabulary), options.get("accumulation_steps", 1))
+    return {**found, "report": model.optimizer.exchange_report()}
+
+
+def sparse_dense():
+    return sparse("dense")
+
+
+def sparse_gather():
+    return sparse("gather")
+
+
+def sparse_auto_small_table():
+    return sparse("auto", vocabulary=4)
+
+
+def xla_accumulating():
+    return sparse("auto", jit_compile=True, accumulation_steps=2, loss_scale="dynamic")
+
+
+def overflow_on_one_rank():
+    x, y = data(36)
+    x[GLOBAL_BATCH + 1] = np.inf  # rank 1's, in the second step
+    model = dense_model(seed=kp.rank())
+    kp.compile(model, sgd(), "mse", loss_scale="dynamic")
+    found = train(model, (x, y))
+    scaling = [model.optimizer.skipped_steps, model.optimizer.current_loss_scale]
+    return {"weights": found["weights"], "scaling": scaling}
+
+
+def unequal_batches():
+    """Rank r has r + 1 examples in each step."""
+    x, y = data(36)
+    start, total = sum(range(kp.rank() + 1)), sum(range(kp.size() + 1))
+    own = [i for i in range(36) if start <= i % total <= start + kp.rank()]
+    model = dense_model(seed=kp.rank())
+    kp.compile(model, sgd(), "mse", metrics=[keras.metrics.RootMeanSquaredError()])
+    batch_losses, throughput = [], kp.callbacks.Throughput()
+    watch = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: batch_losses.append(logs["loss"])
+    )
+    history = fit(
+        model,
+        x[own],
+        y[own],
+        batch_size=kp.rank() + 1,
+        validation_data=kp.shard(data(7, 1), even=False),
+        callbacks=[watch, throughput],
+    )
+    return {
+        "weights": weights(model),
+        "history": history.history,
+        "batch_losses": batch_losses,
+        "summary": throughput.summary,
+    }
+
+
+def mixed(precision, **options):
+    keras.config.set_dtype_policy(precision)
+    model = dense_model(seed=kp.rank())
+    keras.config.set_dtype_policy("float32")
+    kp.compile(model, sgd(), "mse", max_loss_scale=256, **options)
+    return train(model, data(36))
+
+
+def float16_compressed():
+    return mixed("mixed_float16", compression="float16")
+
+
+def bfloat16():
+    return mixed("mixed_bfloat16")
+
+
+def compression_extremes():
+    """Gradients whose sum would overflow float16, or that would flush to zero in it."""
+    shapes = [(2**16,), (2**16,), (2**16,), (50, 2), (3,)]
+    slots = [Slot(f"v{i}", tf.TensorSpec(shape), i == 3) for i, shape in enumerate(shapes)]
+    exchange = Exchange(job.engine(), "extremes", slots, "auto", "float16")
+    values = [6e4, 3e30, 1e-12, 0, np.inf if kp.rank() == 1 else 1]
+    gradients = [tf.fill(shape, float(v)) for shape, v in zip(shapes, values, strict=True)]
+    gradients[3] = tf.scatter_nd([[0]], [[6e5, 6e5]], (50, 2))
+    return [float(tf.reshape(found, [-1])[0]) for found in exchange(gradients, 1, 1, 1)]
+
+
+def missing_gradients():
+    variables = [keras.Variable(np.float32([kp.rank()]) + 1) for _ in range(3)]
+    optimizer = kp.DistributedOptimizer(optimizers.SGD(1.0, weight_decay=0.5))
+    optimizer.build(variables)
+
+    @tf.function
+    def step():
+        only_last = tf.constant([6.0]) if kp.rank() == kp.size() - 1 else None
+        optimizer.apply([tf.constant([1.0]), only_last, None], variables)
+
+    step()
+    return [float(variable[0]) for variable in variables]
+
+
+def built_in_the_first_step():
+    model = keras.Sequential([keras.layers.Dense(3), keras.layers.Dense(2)])
+    model.compile(kp.DistributedOptimizer(sgd()), "mse")
+    return train(model, data(24))["weights"]
+
+
+def eager_first_step():
+    model = dense_model(seed=kp.rank())
+    model.compile(kp.DistributedOptimizer(optimizers.SGD(0.1)), "mse", run_eagerly=True)
+    fit(model, *data(8))
+    return weights(model)
+
+
+def statistics_and_seeds():
+    keras.utils.set_random_seed(0)
+    dropout = keras.layers.Dropout(0.5)
+    model = dense_model(keras.layers.BatchNormalization(), dropout, seed=kp.rank())
+    kp.compile(model, sgd(), "mse", accumulation_steps=4)
+    x, y = data(36)
+    x[1] = np.nan
+    found = train(model, (x, y))  # ends within a window
+    return {
+        "weights": found["weights"],
+        "mask": dropout(np.ones(64), training=True).numpy().tolist(),
+    }
+
+
+def evaluation():
+    model = dense_model(seed=kp.rank())
+    metrics = [keras.metrics.Precision(thresholds=0.3, name="precision"), "mae"]
+    kp.compile(model, "sgd", "mse", metrics=metrics)
+    x, y = data(25)
+    batches = tf.data.Dataset.from_tensor_slices((x, np.float32(y > 0)))
+    one_batch = model.evaluate(kp.shard(batches.batch(25)), verbose=0, return_dict=True)
+    return [one_batch, model.evaluate(kp.shard(batches.batch(4)), verbose=0)]
+
+
+def stops_and_files():
+    folder = Path(sys.argv[1]) / f"files{kp.rank()}"
+    folder.mkdir()
+    model = dense_model(seed=kp.rank())
+    kp.compile(model, optimizers.SGD(0.01), "mse")
+    steps = []
+
+    def stop(batch, logs):
+        steps.append(batch)
+        model.stop_training = kp.rank() == 1 and len(steps) == 11
+
+    # Alone, rank 0 would see its validation loss fall, and the others would see theirs rise.
+    x, y = data(36)
+    validation = (x, y if kp.rank() == 0 else -9 * y)
+    callbacks = [
+        keras.callbacks.ReduceLROnPlateau(patience=1, factor=0.5),
+        keras.callbacks.ModelCheckpoint(folder / "best.keras"),
+        keras.callbacks.CSVLogger(folder / "log.csv"),
+        keras.callbacks.BackupAndRestore(folder / "backup", delete_checkpoint=False),
+        keras.callbacks.LambdaCallback(on_train_batch_end=stop),
+    ]
+    options = {"batch_size": GLOBAL_BATCH // kp.size(), "validation_data": validation}
+    history = fit(model, *kp.shard((x, y)), epochs=9, callbacks=callbacks, **options).history
+    stopped_early = fit(
+        model, *kp.shard((x, y)), epochs=9, callbacks=[keras.callbacks.EarlyStopping()], **options
+    )
+    model.save(folder.parent / "shared.keras")
+    return {
+        "steps": len(steps),
+        "rates": history["learning_rate"],
+        "epochs": len(stopped_early.epoch),
+        "files": sorted(path.name for path in folder.iterdir()),
+        "loads": weights(kp.load_model(folder.parent / "shared.keras")) == weights(model),
+    }
+
+
+def unknown_uneven_lengths():
+    model = dense_model(seed=kp.rank())
+    kp.compile(model, sgd(), "mse")
+    batches = tf.data.Dataset.from_tensor_slices(data(8 + 4 * kp.rank())).batch(4)
+    throughput = [kp.callbacks.Throughput()] * (kp.rank() == 0)
+    fit(model, batches.filter(lambda x, y: True), epochs=2, callbacks=throughput)
+    return int(model.optimizer.iterations)
+
+
+def custom_step_without_xla():
+    class Custom(keras.Sequential):
+        def train_step(self, batch):
+            return {**super().train_step(batch), "rank": tf.constant(kp.rank())}
+
+    model = Custom([keras.Input((4,)), *dense_model(seed=kp.rank()).layers])
+    kp.compile(model, sgd(), "mse", jit_compile=True)
+    return train(model, data(36))
+
+
+def refusals():
+    def drift():
+        guard.CHECKSUM_STEPS = 2
+        model = dense_model()
+        model.compile(kp.DistributedOptimizer("sgd"), "mse")
+        bias = model.get_layer("last").bias
+        nudge = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: bias.assign_add([1e-6 * kp.rank(), 0])
+        )
+        fit(model, *data(), batch_size=2, callbacks=[nudge])
+
+    def run(model, optimizer="sgd", count=8, plain=False, **options):
+        if plain:
+            model.compile(kp.DistributedOptimizer(optimizer), "mse", **options)
+        else:
+            kp.compile(model, optimizer, "mse", **options)
+        fit(model, *data(count), batch_size=4)
+
+    attempts = {
+        "model": lambda: run(dense_model(keras.layers.Dense(3 + kp.rank())), plain=True),
+        "rate": lambda: run(dense_model(), optimizers.SGD(0.1 + kp.rank())),
+        "route": lambda: run(dense_model(), sparse="dense" if kp.rank() else "auto"),
+        "steps": lambda: run(dense_model(), count=8 + 4 * kp.rank()),
+        "xla": lambda: run(dense_model(), plain=True, jit_compile=True),
+        "drift": drift,
+    }
+    messages = {}
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except kp.JobError as error:
+            messages[name] = str(error)
+    return messages
+
+
+if __name__ == "__main__":
+    results = {name: globals()[name]() for name in sys.argv[2:]}
+    (Path(sys.argv[1]) / f"{kp.rank()}.json").write_text(json.dumps(results))

@@ -1,0 +1,230 @@
+"""Real jobs, against stock Keras in one process with the whole batch."""
+
+import functools
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from jobs import needs, run_job
+from toy import data, dense_model, embedding_model, fit, token_data
+from training import job_cases
+from training.job_cases import GLOBAL_BATCH, adam, sgd
+
+EXCHANGE = [
+    "plain_compile", "sparse_dense", "sparse_gather", "sparse_auto_small_table",
+    "xla_accumulating", "overflow_on_one_rank", "compression_extremes", "missing_gradients",
+]  # fmt: skip
+WHOLE_JOB = [
+    "unequal_batches", "float16_compressed", "bfloat16", "built_in_the_first_step",
+    "eager_first_step", "statistics_and_seeds", "evaluation", "stops_and_files",
+    "unknown_uneven_lengths", "custom_step_without_xla", "refusals",
+]  # fmt: skip
+EVERY = [(engine, workers) for engine in ("tensorflow", "gloo", "mpi") for workers in (2, 3)]
+SOME = [("tensorflow", 2), ("gloo", 3)]
+
+
+def on(jobs):
+    params = [pytest.param(job, marks=needs(job[0]), id=f"{job[0]}-{job[1]}") for job in jobs]
+    return pytest.mark.parametrize("job", params)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """Returns what each rank found in a case. Each job runs once, with all its cases."""
+
+    @functools.cache
+    def run(engine, workers):
+        folder = tmp_path_factory.mktemp(f"{engine}{workers}")
+        cases = EXCHANGE + WHOLE_JOB * ((engine, workers) in SOME)
+        return folder, run_job(Path(job_cases.__file__), workers, engine, [folder, *cases], 500)
+
+    def of(job, case):
+        folder, done = run(*job)
+        assert done.returncode == 0, done.stderr
+        if case is None:
+            return done.stderr
+        return [json.loads((folder / f"{rank}.json").read_text())[case] for rank in range(job[1])]
+
+    return of
+
+
+def alone(model, optimizer, arrays, **options):
+    model.compile(optimizer, "mse", metrics=options.pop("metrics", None))
+    options = {"batch_size": GLOBAL_BATCH, "epochs": 2, **options}
+    return {"history": fit(model, *arrays, **options).history, "weights": model.get_weights()}
+
+
+@functools.cache
+def dense_alone(frozen=False):
+    model = dense_model()
+    model.get_layer("first").trainable = not frozen
+    return alone(model, sgd(), data(36))
+
+
+@functools.cache
+def table_alone(vocabulary):
+    """The same model with a dense gradient, since stock Adam mishandles repeated rows."""
+    layers = [keras.layers.Dense(4, use_bias=False), keras.layers.Flatten(), keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((3, vocabulary)), *layers])
+    model.set_weights(embedding_model(0, vocabulary).get_weights())
+    tokens, y = token_data(36, 0, vocabulary)
+    return alone(model, adam(), (np.eye(vocabulary, dtype="f4")[tokens], y))
+
+
+def assert_one_worker_result(ranks, expected, atol=1e-5):
+    assert all(rank["weights"] == ranks[0]["weights"] for rank in ranks)
+    for found, wanted in zip(ranks[0]["weights"], expected["weights"], strict=True):
+        np.testing.assert_allclose(found, wanted, atol=atol, rtol=0)
+
+
+@on(EVERY)
+def test_the_wrapper_alone_is_enough(results, job):
+    assert_one_worker_result(results(job, "plain_compile"), dense_alone(frozen=True))
+
+
+@on(EVERY)
+@pytest.mark.parametrize(
+    ("case", "vocabulary", "route"),
+    [
+        ("sparse_dense", 40, "dense"),
+        ("sparse_gather", 40, "gather"),
+        ("xla_accumulating", 40, "gather"),
+        ("sparse_auto_small_table", 4, "dense"),
+    ],
+)
+def test_no_route_changes_the_result(results, job, case, vocabulary, route):
+    ranks = results(job, case)
+    assert_one_worker_result(ranks, table_alone(vocabulary))
+    for rank in ranks:
+        assert rank["history"]["loss"] == pytest.approx(table_alone(vocabulary)["history"]["loss"])
+        assert rank["report"]["exchanges"] == 6
+        assert list(rank["report"]["routes"].values()) == [{"dense": 0, "gather": 0, route: 6}]
+
+
+@on(EVERY)
+def test_bytes_are_those_of_a_ring(results, job):
+    floats, workers = 40 * 4 + 12 * 2 + 2, job[1]
+    dense, gather = (results(job, f"sparse_{r}")[0]["report"]["bytes"] for r in ("dense", "gather"))
+    assert dense == pytest.approx(6 * 2 * (workers - 1) / workers * 4 * floats)
+    assert gather < dense
+
+
+@on(EVERY)
+def test_an_overflow_on_one_rank_is_skipped_by_all(results, job):
+    ranks = results(job, "overflow_on_one_rank")
+    kept = np.r_[:GLOBAL_BATCH, 2 * GLOBAL_BATCH : 36]
+    assert_one_worker_result(ranks, alone(dense_model(), sgd(), [a[kept] for a in data(36)]))
+    assert [rank["scaling"] for rank in ranks] == [[2, 2**13]] * job[1]
+
+
+@on(EVERY)
+def test_compression_neither_overflows_nor_hides_an_overflow(results, job):
+    for rank in results(job, "compression_extremes"):
+        assert rank == pytest.approx([6e4, 3e30, 1e-12, 6e5, np.inf], rel=2e-3, abs=0)
+
+
+@on(EVERY)
+def test_a_gradient_missing_on_some_ranks_counts_as_zeros(results, job):
+    assert results(job, "missing_gradients") == [[-0.5, 0.5 - 6 / job[1], 1]] * job[1]
+
+
+@on(SOME)
+def test_gradients_and_metrics_are_weighted_by_examples(results, job):
+    ranks, total = results(job, "unequal_batches"), sum(range(job[1] + 1))
+    metrics = [keras.metrics.RootMeanSquaredError()]
+    options = {"batch_size": total, "epochs": 1, "validation_data": data(7, 1), "metrics": metrics}
+    expected = alone(dense_model(), sgd(), data(36), **options)
+    assert_one_worker_result(ranks, expected)
+    for rank in ranks:
+        for name, values in expected["history"].items():
+            assert rank["history"][name] == pytest.approx(values, rel=1e-5)
+        assert rank["batch_losses"] == ranks[0]["batch_losses"]
+        summary = rank["summary"]
+        assert summary["samples"] == 36
+        assert summary["samples_per_second"] * summary["step_seconds"]["mean"] == pytest.approx(
+            total
+        )
+
+
+@on(SOME)
+@pytest.mark.parametrize(("case", "atol"), [("float16_compressed", 3e-3), ("bfloat16", 2e-2)])
+def test_low_precisions(results, job, case, atol):
+    assert_one_worker_result(results(job, case), dense_alone(), atol)
+
+
+@on(SOME)
+def test_weights_made_in_the_first_step_start_from_rank_0(results, job):
+    first, *others = results(job, "built_in_the_first_step")
+    assert others == [first] * len(others)
+
+
+@on(SOME)
+def test_an_eager_gradient_of_replaced_weights_is_not_used(results, job):
+    ranks = [{"weights": weights} for weights in results(job, "eager_first_step")]
+    expected = alone(dense_model(), keras.optimizers.SGD(0.1), data(8), epochs=1)
+    assert_one_worker_result(ranks, expected)
+
+
+@on(SOME)
+def test_statistics_agree_and_stay_finite_while_dropout_differs(results, job):
+    ranks = results(job, "statistics_and_seeds")
+    assert all(rank["weights"] == ranks[0]["weights"] for rank in ranks)
+    assert all(np.isfinite(weight).all() for weight in ranks[0]["weights"])
+    assert np.abs(ranks[0]["weights"][4]).min() > 0  # the moving mean has moved
+    assert len({tuple(rank["mask"]) for rank in ranks}) == job[1]
+
+
+@on(SOME)
+def test_evaluation_counts_each_example_once_even_with_idle_workers(results, job):
+    model = dense_model()
+    model.compile(
+        "sgd", "mse", metrics=[keras.metrics.Precision(thresholds=0.3, name="precision"), "mae"]
+    )
+    x, y = data(25)
+    expected = model.evaluate(tf.constant(x), np.float32(y > 0), verbose=0)
+    for as_dict, as_list in results(job, "evaluation"):
+        assert as_list == pytest.approx(expected, rel=1e-5)
+        assert [as_dict[name] for name in ("loss", "precision", "mae")] == pytest.approx(expected)
+
+
+@on(SOME)
+def test_all_decide_alike_and_one_writes(results, job):
+    first, *others = results(job, "stops_and_files")
+    assert first["files"] == ["backup", "best.keras", "log.csv"]
+    assert (first["steps"], first["epochs"], first["loads"]) == (11, 2, True)
+    assert first["rates"] == pytest.approx([0.01, 0.01, 0.005, 0.0025])
+    assert others == [{**first, "files": []}] * len(others)
+
+
+@on(SOME)
+def test_an_epoch_of_unknown_length_ends_with_the_shortest(results, job):
+    assert results(job, "unknown_uneven_lengths") == [4] * job[1]
+    assert "rank 0 ran out of data" in results(job, None)
+
+
+@on(SOME)
+def test_a_custom_step_falls_back_from_xla(results, job):
+    ranks = results(job, "custom_step_without_xla")
+    assert_one_worker_result(ranks, dense_alone())
+    assert ranks[0]["history"]["rank"] == [(job[1] - 1) / 2] * 2
+    assert "runs without XLA" in results(job, None)
+
+
+@on(SOME)
+@pytest.mark.parametrize(
+    ("attempt", "words"),
+    [
+        ("model", "(5, 3) float32"),
+        ("rate", "learning_rate"),
+        ("route", "sparse"),
+        ("steps", "kp.shard"),
+        ("xla", "kp.compile"),
+        ("drift", "last/bias` differs between rank 0 and rank 1"),
+    ],
+)
+def test_every_rank_refuses(results, job, attempt, words):
+    for rank in results(job, "refusals"):
+        assert words in rank[attempt]
