@@ -12,7 +12,7 @@ from kerasperf.layers import margins, routes
 class Conv2D(keras.layers.Conv2D):
     """`keras.layers.Conv2D`, quicker on a CPU in every precision and either data format.
 
-    Grouped convolutions and extra batch axes run Keras's own code.
+    Grouped convolutions run Keras's own code.
 
     Args:
         *args: As for the Keras layer.
@@ -33,7 +33,7 @@ class Conv2D(keras.layers.Conv2D):
         inputs = margins.pad(inputs, self.margin, self.data_format)
         if not _has_cpu_route(self, inputs):
             return super().call(inputs)
-        return self.activation(_convolve_on_cpu(self, inputs, self.kernel))
+        return _call_on_cpu(self, inputs)
 
     def compute_output_shape(self, input_shape: margins.Shape) -> margins.Shape:
         padded = margins.padded_shape(input_shape, self.margin, self.data_format)
@@ -47,19 +47,17 @@ class Conv2D(keras.layers.Conv2D):
 class Conv1D(keras.layers.Conv1D):
     """`keras.layers.Conv1D`, quick on a CPU in every precision, however wide its kernel.
 
-    Grouped convolutions and extra batch axes run Keras's own code.
+    Grouped convolutions run Keras's own code.
     """
 
     def call(self, inputs: Any) -> Any:
         if not _has_cpu_route(self, inputs):
             return super().call(inputs)
-        time_axis = 1 if self.data_format == "channels_last" else 2
         if self.padding == "causal":
+            time_axis = 1 if self.data_format == "channels_last" else 2
             past = self.dilation_rate[0] * (self.kernel_size[0] - 1)
             inputs = ops.pad(inputs, [(past * (axis == time_axis), 0) for axis in range(3)])
-        # A sequence is an image of one row.
-        row, kernel = ops.expand_dims(inputs, time_axis), ops.expand_dims(self.kernel, 0)
-        return self.activation(ops.squeeze(_convolve_on_cpu(self, row, kernel), time_axis))
+        return _call_on_cpu(self, inputs)
 
 
 def _has_cpu_route(layer: Any, inputs: Any) -> bool:
@@ -71,15 +69,16 @@ def _has_cpu_route(layer: Any, inputs: Any) -> bool:
     )
 
 
-def _convolve_on_cpu(layer: Any, images: Any, kernel: Any) -> Any:
+def _call_on_cpu(layer: Any, inputs: Any) -> Any:
     from kerasperf.layers import cpu_convolution
 
-    return cpu_convolution.convolve(
-        images,
-        ops.convert_to_tensor(kernel),
+    outputs = cpu_convolution.convolve(
+        inputs,
+        ops.convert_to_tensor(layer.kernel),
         ops.convert_to_tensor(layer.bias) if layer.use_bias else None,
-        strides=(1, *layer.strides)[-2:],
-        dilation=(1, *layer.dilation_rate)[-2:],
+        strides=tuple(layer.strides),
+        dilation=tuple(layer.dilation_rate),
         same=layer.padding == "same",
         channels_first=layer.data_format == "channels_first",
     )
+    return outputs if layer.activation is None else layer.activation(outputs)

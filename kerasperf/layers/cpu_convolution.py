@@ -7,7 +7,7 @@ import tensorflow as tf
 from kerasperf.layers import cpu_kernel_gradient, cpu_winograd, routes
 from kerasperf.layers.wide_convolutions import WIDEST_QUICK_KERNEL
 
-Pair = tuple[int, int]
+Sizes = tuple[int, ...]
 
 # Copying a window costs the same however many filters use it, and pixels must be worth a copy.
 _FEWEST_CHANNELS_FOR_WINDOWS = 32
@@ -15,29 +15,29 @@ _FEWEST_FILTERS_FOR_WINDOWS = 128
 
 
 def convolve(
-    images: Any,
+    inputs: Any,
     kernel: Any,
     bias: Any,
     *,
-    strides: Pair,
-    dilation: Pair,
+    strides: Sizes,
+    dilation: Sizes,
     same: bool,
     channels_first: bool,
 ) -> Any:
-    """A 2-D convolution. Results and gradients are rounded to the dtypes of the arguments.
+    """A 1-D or 2-D convolution. Results and gradients are rounded to the arguments' dtypes.
 
     Args:
-        images: The input.
-        kernel: Of shape (height, width, channels, filters).
+        inputs: A batch of sequences or images.
+        kernel: Of shape (*window, channels, filters).
         bias: Of shape (filters,), or None.
-        strides: Down and across.
-        dilation: Down and across. Either it or the strides are (1, 1).
+        strides: One for each axis of the window.
+        dilation: Likewise. Either it or the strides are all 1.
         same: Whether to pad as Keras's `padding="same"` does.
         channels_first: The layout of the input and the result.
     """
-    x = routes.to_cpu_form(images, channels_first)
+    x = routes.to_cpu_form(inputs, channels_first)
     kernel = tf.cast(kernel, x.dtype)
-    if dilation == (1, 1):
+    if max(dilation) == 1:
         y = _undilated(x, kernel, strides, same)
     else:
         y = tf.nn.with_space_to_batch(
@@ -49,23 +49,24 @@ def convolve(
         )
     if bias is not None:  # in bfloat16 its gradient would be summed in bfloat16
         y = tf.nn.bias_add(tf.cast(y, tf.float32), tf.cast(bias, tf.float32))
-    return routes.from_cpu_form(y, channels_first, images.dtype.name)
+    return routes.from_cpu_form(y, channels_first, inputs.dtype.name)
 
 
 def _padding(same: bool) -> str:
     return "SAME" if same else "VALID"
 
 
-def _undilated(images: Any, kernel: Any, strides: Pair, same: bool) -> Any:
+def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool) -> Any:
+    if len(strides) == 1:  # a sequence is an image of one row
+        row, kernel = tf.expand_dims(images, 1), tf.expand_dims(kernel, 0)
+        return tf.squeeze(_undilated(row, kernel, (1, *strides), same), 1)
     height, width, channels, filters = kernel.shape
     if strides == (1, 1) and height == width == 1:
         return _pointwise(images, kernel)
     if strides == (1, 1) and cpu_winograd.pays(images, kernel, margin=int(same)):
         return cpu_winograd.convolve(images, kernel, margin=int(same))
     windows_pay = (
-        height * width > 1
-        and channels >= _FEWEST_CHANNELS_FOR_WINDOWS
-        and filters >= _FEWEST_FILTERS_FOR_WINDOWS
+        channels >= _FEWEST_CHANNELS_FOR_WINDOWS and filters >= _FEWEST_FILTERS_FOR_WINDOWS
     )
     if windows_pay or width > WIDEST_QUICK_KERNEL:
         padded = _pad_same(images, (height, width), strides) if same else images
@@ -84,7 +85,7 @@ def _pointwise(images: Any, kernel: Any) -> Any:
     return tf.reshape(product, [*_sizes(images), filters])
 
 
-def _pad_same(images: Any, window: Pair, strides: Pair) -> Any:
+def _pad_same(images: Any, window: Sizes, strides: Sizes) -> Any:
     widths = []
     for side, taps, stride in zip(_sizes(images)[1:], window, strides, strict=True):
         total = taps - 1 if stride == 1 else taps - 1 - (side - 1) % stride

@@ -36,16 +36,17 @@ def cpu_arithmetic(dtype: str) -> str:
 
 
 def to_cpu_form(images: Any, channels_first: bool) -> Any:
-    """`images` as the CPU kernels want them: channels last, in `cpu_arithmetic`."""
+    """`images`, or sequences, as the CPU kernels want them: channels last, in `cpu_arithmetic`."""
     if channels_first:
-        images = ops.transpose(images, (0, 2, 3, 1))
+        images = ops.transpose(images, (0, *range(2, len(images.shape)), 1))
     return ops.cast(images, cpu_arithmetic(images.dtype.name))
 
 
 def from_cpu_form(images: Any, channels_first: bool, dtype: str) -> Any:
     """Undoes `to_cpu_form`. A result overflows here, and its gradient in `to_cpu_form`."""
     images = ops.cast(images, dtype)
-    return ops.transpose(images, (0, 3, 1, 2)) if channels_first else images
+    last = len(images.shape) - 1
+    return ops.transpose(images, (0, last, *range(1, last))) if channels_first else images
 
 
 def _device() -> devices.Device:

@@ -1,0 +1,203 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kerasperf import InputError, layers
+from kerasperf.layers import cpu_kernel_gradient
+
+# Route: the layer's arguments, an input shape, and the op that tells this route from the others.
+ROUTES = {
+    "pointwise": ({"filters": 7, "kernel_size": 1}, (3, 5, 9, 6), "MatMul"),
+    "winograd": (
+        {"filters": 130, "kernel_size": 3, "padding": "same"},
+        (3, 7, 10, 128),
+        "BatchMatMulV2",
+    ),
+    "windows": (
+        {"filters": 128, "kernel_size": 3, "strides": 2, "padding": "same"},
+        (3, 8, 11, 33),
+        "GatherV2",
+    ),
+    "wide": ({"filters": 5, "kernel_size": (2, 15), "padding": "same"}, (2, 4, 19, 3), "GatherV2"),
+    "direct": ({"filters": 5, "kernel_size": (3, 2)}, (3, 7, 9, 4), "Conv2DBackpropFilter"),
+}
+every_route = pytest.mark.parametrize("route", ROUTES)
+
+
+@every_route
+@pytest.mark.parametrize(
+    ("precision", "mode"),
+    [
+        ("float32", "eager"),
+        ("float32", "batch"),
+        ("float32", "dynamic"),
+        ("float32", "xla"),
+        ("mixed_float16", "batch"),
+        ("mixed_bfloat16", "batch"),
+    ],
+)
+def test_each_route_matches_keras(assert_matches, route, precision, mode):
+    arguments, shape, _ = ROUTES[route]
+    fast = layers.Conv2D(**arguments, dtype=precision)
+    assert_matches(fast, keras.layers.Conv2D(**arguments), shape, mode)
+
+
+@every_route
+def test_each_case_takes_its_route_on_a_cpu_and_none_on_a_gpu(training_ops, use_device, route):
+    arguments, shape, mark = ROUTES[route]
+    kinds = {op.type for op in training_ops(layers.Conv2D(**arguments), shape)}
+    assert mark in kinds
+    assert ("Conv2DBackpropFilter" in kinds) == (route == "direct")
+
+    use_device("GPU", "float16")
+    ours, stock = (
+        [
+            (op.type, [output.dtype for output in op.outputs])
+            for op in training_ops(kind(**arguments, dtype="mixed_float16"), shape)
+        ]
+        for kind in (layers.Conv2D, keras.layers.Conv2D)
+    )
+    assert ours == stock
+
+
+@every_route
+def test_bfloat16_is_widened_without_its_units(assert_matches, training_ops, use_device, route):
+    use_device("CPU")
+    arguments, shape, mark = ROUTES[route]
+    ops = training_ops(layers.Conv2D(**arguments, dtype="mixed_bfloat16"), shape)
+    assert {op.outputs[0].dtype.name for op in ops if op.type == mark} - {"int32"} == {"float32"}
+    fast = layers.Conv2D(**arguments, dtype="mixed_bfloat16")
+    assert_matches(fast, keras.layers.Conv2D(**arguments), shape)
+
+
+@every_route
+@pytest.mark.parametrize("place", ["nowhere", "output", "input gradient", "kernel gradient"])
+def test_float16_overflows_where_it_would_on_a_gpu(route, place):
+    arguments, shape, _ = ROUTES[route]
+    x, kernel, upstream = {
+        "nowhere": (1, 1, 1),
+        "output": (300, 300, 1e-3),
+        "input gradient": (1e-3, 300, 300),
+        "kernel gradient": (300, 1e-3, 300),
+    }[place]
+    initializer = keras.initializers.Constant(kernel)
+    layer = layers.Conv2D(**arguments, kernel_initializer=initializer, dtype="mixed_float16")
+    layer.build(shape)
+
+    @tf.function(autograph=False)
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        return y, *tape.gradient(y, [x, layer.kernel], upstream * tf.ones_like(y))
+
+    found = step(tf.fill(shape, float(x)))
+    named = zip(["output", "input gradient", "kernel gradient"], found, strict=True)
+    assert {name for name, tensor in named if not np.isfinite(tensor).all()} == {place} - {
+        "nowhere"
+    }
+
+
+@every_route
+def test_second_derivatives_match_keras(route):
+    arguments, shape, _ = ROUTES[route]
+    x = tf.constant(np.random.default_rng(0).standard_normal(shape, "float32"))
+    found = []
+    for kind in (layers.Conv2D, keras.layers.Conv2D):
+        layer = kind(**arguments, kernel_initializer=keras.initializers.GlorotNormal(seed=1))
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = tf.tanh(layer(x))
+            penalty = tf.reduce_sum(inner.gradient(y, x) ** 2)
+        found.append(outer.gradient(penalty, layer.kernel).numpy())
+    np.testing.assert_allclose(*found, atol=1e-4 * abs(found[1]).max())
+
+
+@given(
+    height=st.integers(6, 13),
+    width=st.integers(6, 13),
+    padding=st.sampled_from(["same", "valid"]),
+    dilation=st.sampled_from([1, 1, 2]),
+)
+def test_winograd_at_any_size(assert_matches, height, width, padding, dilation):
+    arguments = {"padding": padding, "dilation_rate": dilation, "use_bias": False}
+    fast, stock = layers.Conv2D(128, 3, **arguments), keras.layers.Conv2D(128, 3, **arguments)
+    assert_matches(fast, stock, (2, height, width, 128))
+
+
+@given(
+    width=st.sampled_from([1, 2, 5, 14, 15, 20]),
+    length=st.integers(41, 50),
+    step=st.sampled_from([{}, {"strides": 2}, {"strides": 3}, {"dilation_rate": 2}]),
+    padding=st.sampled_from(["same", "valid", "causal"]),
+    mode=st.sampled_from(["eager", "dynamic"]),
+)
+def test_conv1d_matches_keras(assert_matches, width, length, step, padding, mode):
+    arguments = {"padding": padding, "activation": "leaky_relu", **step}
+    fast, stock = layers.Conv1D(4, width, **arguments), keras.layers.Conv1D(4, width, **arguments)
+    assert_matches(fast, stock, (2, length, 3), mode)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"kernel_size": 3, "dilation_rate": (1, 2)},
+        {"kernel_size": 3, "dilation_rate": 2},
+        {"kernel_size": 1, "strides": 2},
+    ],
+)
+def test_dilation_and_strides_at_an_unknown_size(assert_matches, arguments):
+    arguments = {"filters": 128, "padding": "same", **arguments}
+    fast, stock = layers.Conv2D(**arguments), keras.layers.Conv2D(**arguments)
+    assert_matches(fast, stock, (2, 7, 8, 32), "dynamic")
+
+
+@pytest.mark.parametrize("mode", ["batch", "xla"])
+def test_windows_are_cut_in_parts_of_bounded_size(assert_matches, monkeypatch, mode):
+    monkeypatch.setattr(cpu_kernel_gradient, "WINDOW_BYTES", 4000)
+    assert_matches(layers.Conv1D(4, 25), keras.layers.Conv1D(4, 25), (3, 61, 3), mode)
+
+    sizes, gather = [], tf.gather
+    monkeypatch.setattr(tf, "gather", lambda *args: sizes.append(gather(*args)) or sizes[-1])
+    assert_matches(layers.Conv1D(4, 25), keras.layers.Conv1D(4, 25), (3, 61, 3))
+    assert len(sizes) > 1
+    assert max(windows.numpy().nbytes for windows in sizes) <= 4000
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "shape"),
+    [
+        ("Conv2D", {"data_format": "channels_first", "strides": (1, 2)}, (2, 3, 7, 9)),
+        ("Conv1D", {"data_format": "channels_first", "padding": "causal"}, (2, 3, 9)),
+        ("Conv2D", {"dilation_rate": (2, 3), "padding": "same"}, (2, 7, 9, 3)),
+        ("Conv2D", {"groups": 2}, (2, 5, 5, 4)),
+        ("Conv2D", {"lora_rank": 2}, (2, 5, 5, 4)),
+    ],
+)
+def test_other_options_match_keras(kind, arguments, shape):
+    x = np.random.default_rng(0).standard_normal(shape, "float32")
+    fast, stock = (getattr(home, kind)(6, 3, **arguments) for home in (layers, keras.layers))
+    fast.build(shape)
+    stock.build(shape)
+    stock.set_weights([weight + 0.1 for weight in stock.get_weights()])
+    fast.set_weights(stock.get_weights())
+    np.testing.assert_allclose(fast(x), stock(x), atol=1e-5)
+    assert fast.get_config() | {"name": ""} == stock.get_config() | {"name": ""}
+
+
+@pytest.mark.parametrize("device", ["CPU", "GPU"])
+def test_a_margin_is_zero_padding(assert_matches, use_device, device):
+    use_device(device)
+    stock = keras.Sequential([keras.layers.ZeroPadding2D(3), keras.layers.Conv2D(4, 7, 2)])
+    assert_matches(layers.Conv2D(4, 7, 2, margin=3), stock, (2, 10, 13, 3))
+
+
+def test_a_margin_is_checked():
+    with pytest.raises(InputError, match="`margin` needs padding"):
+        layers.Conv2D(4, 3, padding="same", margin=1)
+    with pytest.raises(InputError, match="`margin` must be a whole number"):
+        layers.Conv2D(4, 3, margin=-1)
