@@ -57,6 +57,7 @@ class StepMeter:
             keras.ops.convert_to_numpy(value)  # waits for the device
         seconds = time.perf_counter() - start
 
+        shape: tuple[Any, ...]
         if tap:
             steps, shape = len(tap.batches), tuple(map(_shapes_of, tap.batches))
             samples = self._samples_in(shape)

@@ -17,7 +17,9 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
 
     The command line wins over a flagfile wherever that stands, and a later line over an earlier.
     """
-    rest, from_files, given = list(arguments), {}, {}
+    rest = list(arguments)
+    from_files: dict[str, Any] = {}
+    given: dict[str, Any] = {}
     while rest and rest[0].startswith("-") and rest[0] != "-":
         argument = rest.pop(0)
         if argument == "--":

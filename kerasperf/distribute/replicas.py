@@ -63,7 +63,7 @@ def separate_seeds(model: Any) -> None:
 
 def checksums(variables: Sequence[Variable]) -> list[int]:
     """A number for each variable that changes with any of its bits."""
-    return [zlib.crc32(np.ascontiguousarray(tf.convert_to_tensor(v))) for v in variables]
+    return [zlib.crc32(np.ascontiguousarray(tf.convert_to_tensor(v)).data) for v in variables]
 
 
 def require_identical(variables: Sequence[Variable]) -> None:

@@ -119,7 +119,7 @@ class RunConfig:
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings `below` with those `above` in their place."""
-    cleared = set()
+    cleared: set[str] = set()
     for group in ALTERNATIVES:
         given = [name for name in group if above.get(name) is not None]
         if len(given) > 1:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from kerasperf.distribute import job
 from kerasperf.optimizers.distributed import DistributedOptimizer, update_of
+from kerasperf.optimizers.update import Gradients
 from kerasperf.runtime.notices import notice
 
 Logs = dict[str, Any]
@@ -54,7 +55,7 @@ class Steps:
         with update.weighted(self._weight_of(data, "train_step")):
             if not self._around_exchange:
                 return self._run("train_step", data)
-            collected = []
+            collected: list[Gradients] = []
 
             def forward_and_backward(data: Any) -> tuple[Logs, list[Any]]:
                 with update.deferred() as found:
