@@ -64,33 +64,19 @@ class BatchNormalization(keras.layers.BatchNormalization):
         )
 
     def _fused(self, inputs: Any, training: bool) -> Any:
-        import tensorflow as tf
+        from kerasperf.layers.fused_normalization import normalize
 
         is_sequence = len(inputs.shape) == 3
-        channels_first = self.axis % len(inputs.shape) == 1
-        x = tf.expand_dims(inputs, 2) if is_sequence else inputs
-        on_cpu = routes.on_cpu()
-        if on_cpu:
-            x = routes.to_cpu_form(x, channels_first)
-        channels = self.moving_mean.shape[0]
-        y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-            x=x,
-            scale=self.gamma if self.scale else tf.ones(channels),
-            offset=self.beta if self.center else tf.zeros(channels),
-            mean=[] if training else self.moving_mean,
-            variance=[] if training else self.moving_variance,
-            epsilon=self.epsilon,
-            data_format="NCHW" if channels_first and not on_cpu else "NHWC",
-            is_training=training,
+        statistics = (self.moving_mean, self.moving_variance)
+        outputs, *seen = normalize(
+            ops.expand_dims(inputs, 2) if is_sequence else inputs,
+            self.gamma if self.scale else ops.ones(self.moving_mean.shape, "float32"),
+            self.beta if self.center else ops.zeros(self.moving_mean.shape, "float32"),
+            None if training else statistics,
+            self.epsilon,
+            first=self.axis % len(inputs.shape) == 1,
         )
         if training:
-            # The op divides the variance by one less than the count, and Keras by the count.
-            count = tf.cast(tf.size(x, tf.int64) // channels, "float32")
-            self._track(mean, variance * ((count - 1) / count))
-        if on_cpu:
-            y = routes.from_cpu_form(y, channels_first, self.compute_dtype)
-        return tf.cast(tf.squeeze(y, 2) if is_sequence else y, self.compute_dtype)
-
-    def _track(self, mean: Any, variance: Any) -> None:
-        for moving, seen in ((self.moving_mean, mean), (self.moving_variance, variance)):
-            moving.assign(moving.value * self.momentum + seen * (1 - self.momentum))
+            for moving, batch in zip(statistics, seen, strict=True):
+                moving.assign(moving.value * self.momentum + batch * (1 - self.momentum))
+        return ops.cast(ops.squeeze(outputs, 2) if is_sequence else outputs, self.compute_dtype)

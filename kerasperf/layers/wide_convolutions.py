@@ -13,7 +13,10 @@ from kerasperf.runtime.notices import notice
 
 WIDEST_QUICK_KERNEL = 13
 
-_WATCHED = ("Conv1D", "Conv2D", "Conv3D", "Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
+_WATCHED = (
+    *(f"Conv{rank}D{direction}" for rank in (1, 2, 3) for direction in ("", "Transpose")),
+    *(f"{kind}Conv{rank}D" for rank in (1, 2) for kind in ("Depthwise", "Separable")),
+)
 _HAVE_FAST_LAYERS = ("Conv1D", "Conv2D")
 _watching = False
 

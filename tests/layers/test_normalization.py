@@ -54,8 +54,13 @@ def test_the_sum_and_the_relu_match_separate_layers(assert_matches, with_residua
     assert_matches(*models, (2, 3, 5, 7), "batch", training=training)
 
 
-def test_sequences_of_unknown_length(assert_matches):
-    assert_matches(*pair(), (2, 5, 7), "dynamic", training=True)
+def test_float16_with_the_channels_first(assert_matches):
+    assert_matches(*pair("mixed_float16", axis=1), (2, 3, 5, 7), "batch", training=True)
+
+
+@pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
+def test_sequences_of_unknown_length(assert_matches, precision):
+    assert_matches(*pair(precision), (2, 5, 7), "dynamic", training=True)
 
 
 @pytest.mark.parametrize("with_residual", [True, False])

@@ -15,6 +15,7 @@ from kerasperf.layers import wide_convolutions
     [
         ("Conv1D", 25, (1, 40, 2), "Use kerasperf.layers.Conv1D"),
         ("Conv2D", (3, 21), (1, 9, 40, 2), "Use kerasperf.layers.Conv2D"),
+        ("SeparableConv1D", 33, (1, 40, 2), "Call kp.init(onednn=False)"),
         ("Conv1DTranspose", 16, (1, 9, 2), "Call kp.init(onednn=False)"),
     ],
 )
