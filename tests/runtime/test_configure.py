@@ -70,7 +70,6 @@ def test_no_secret_is_recorded(apply):
 def test_the_users_allocator_settings_win(monkeypatch, variables, applied):
     library = types.SimpleNamespace(mallopt=lambda parameter, value: 1)
     monkeypatch.setattr(allocator.ctypes, "CDLL", lambda name: library)
-    monkeypatch.setattr(allocator, "_advise_huge_pages", lambda: 0)
     monkeypatch.setattr(allocator.os, "environ", variables)
     assert allocator.tune_allocator(32) == applied
 
