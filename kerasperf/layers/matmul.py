@@ -6,6 +6,8 @@ from keras import ops
 
 from kerasperf.layers import routes
 
+_FEW_ROWS = 64
+
 
 def matmul(a: Any, b: Any, *, transpose_b: bool = False) -> Any:
     """`a @ b` for two matrices, or two stacks of them, of one dtype.
@@ -28,3 +30,19 @@ def project(inputs: Any, kernel: Any, *, transpose: bool = False) -> Any:
     inner, outer = tuple(kernel.shape)[:: -1 if transpose else 1]
     outputs = matmul(ops.reshape(inputs, (-1, inner)), kernel, transpose_b=transpose)
     return ops.reshape(outputs, (*ops.shape(inputs)[:-1], outer))
+
+
+def score_rows(rows: Any, table: Any) -> Any:
+    """`rows @ table.T`, where the rows may be few, as in a step of decoding.
+
+    A CPU repacks a product's right operand, which for few rows takes longer than multiplying.
+    The table then goes on the left.
+    """
+    if not routes.on_cpu():
+        return project(rows, table, transpose=True)
+    table = ops.cast(table, rows.dtype)
+    return ops.cond(
+        ops.shape(rows)[0] <= _FEW_ROWS,
+        lambda: ops.transpose(matmul(table, rows, transpose_b=True)),
+        lambda: matmul(rows, table, transpose_b=True),
+    )

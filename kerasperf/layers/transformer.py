@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from kerasperf.layers.attention import CrossAttention, KeysAndValues, SelfAttention
-from kerasperf.layers.matmul import project
+from kerasperf.layers.matmul import project, score_rows
 from kerasperf.layers.transformer_dropout import CheapDropout
 from kerasperf.layers.transformer_norm import LayerNorm
 
@@ -45,6 +45,8 @@ class TokenTable(keras.layers.Layer):
         return ops.cast(rows * scale + signal, self.compute_dtype)
 
     def logits(self, states: Any) -> Any:
+        if len(states.shape) == 2:  # one position of each hypothesis
+            return score_rows(states, self.table)
         return project(states, self.table, transpose=True)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from kerasperf.layers.matmul import matmul, project
+from kerasperf.layers.matmul import matmul, project, score_rows
 from kerasperf.runtime import settings
 from kerasperf.runtime.devices import Device
 
@@ -62,3 +62,13 @@ def test_a_widened_gradient_overflows_where_float16_would(use, xla):
 
     inputs = tf.constant([[3e4, 4e4], [3e4, 4e4]], "float16")
     assert gradient(inputs, tf.fill((2, 1), 0.1)).numpy().ravel().tolist() == [6e4, np.inf]
+
+
+def test_few_rows_and_many_score_alike():
+    chance = np.random.default_rng(0)
+    table = chance.normal(size=(9, 5)).astype("float32")
+    spec = tf.TensorSpec((None, 5))
+    score = tf.function(lambda rows: score_rows(rows, table), input_signature=[spec])
+    for count in (3, 100):
+        rows = chance.normal(size=(count, 5)).astype("float32")
+        np.testing.assert_allclose(score(rows), rows @ table.T, atol=1e-5)
