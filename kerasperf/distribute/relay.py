@@ -22,6 +22,11 @@ _NATIVE_ERROR = re.compile(
     rb"^([EWF]\d{4} |\[?\d{4}-\d\d-\d\d [\d:.]+ [EWF] |WARNING: All log)", re.M
 )
 _HOLD_SECONDS = 1.0
+# What is surely such an echo. It is shown only if no rank turns out to have a cause of its own.
+_ECHO = re.compile(
+    rb"Horovod has been shut down|Collective ops is aborted|kerasperf: the job ends:"
+)
+_ECHO_HOLD_SECONDS = 20.0
 _KEPT_BYTES = 1 << 16
 _SHOWN_LINES = 40
 _SHOW_CURSOR = b"\x1b[?25h"
@@ -88,6 +93,7 @@ class Relay:
         self._is_muted = rank != 0
         self._drain()
         if rank == 0:
+            self._held = _error_in(self._held) if code == FOLLOW_ON_EXIT_CODE else self._held
             self._release()
         self._held, self._is_muted = b"", True
         error = b"" if rank == 0 else _error_in(self._tails[rank])
@@ -120,6 +126,8 @@ class Relay:
     def _from_first(self, data: bytes) -> None:
         if not self._held:
             self._held_until = time.monotonic() + _HOLD_SECONDS * bool(_NATIVE_ERROR.search(data))
+        if _ECHO.search(data):
+            self._held_until = time.monotonic() + _ECHO_HOLD_SECONDS
         self._held += data
 
     def _is_due(self) -> bool:
@@ -137,7 +145,7 @@ class Relay:
         for line in filter(None, lines):
             if self._all_output:
                 self._write(b"%s[rank %d] %s\n" % (self._fresh_line(), rank, line))
-            elif line.startswith(_NOTICE) and line not in self._notices:
+            elif line.startswith(_NOTICE) and line not in self._notices and not _ECHO.match(line):
                 self._notices.add(line.rstrip())
                 if line not in self._shown:
                     self._write(self._fresh_line() + line + b"\n")

@@ -117,6 +117,22 @@ time.sleep(600)
     assert "echo" not in job.stderr and "routine" not in job.stderr
 
 
+@pytest.mark.parametrize("code", [0, 2])
+def test_a_verdict_on_another_rank_is_shown_only_if_that_rank_shows_nothing(run, code):
+    verdict = "kerasperf: the job ends: rank 1 exited."
+    job = run(f"""
+if rank != 1:
+    say("W0000 00:00:1.0 1 a.cc:1] Horovod has been shut down.")
+    say({verdict!r})
+    sys.exit(75)
+time.sleep(1.5)
+say("kerasperf: bad line" if {code} else "")
+sys.exit({code})
+""")
+    expected = (2, "kerasperf: bad line\n") if code else (1, verdict + "\n")
+    assert (job.returncode, job.stderr) == expected
+
+
 @pytest.mark.parametrize("first", [0, 2])
 @pytest.mark.parametrize("message", ["kerasperf: a.txt, line 3: bad", "a.txt, line 3: bad"])
 def test_bad_input_on_every_rank_is_said_once(run, first, message):
