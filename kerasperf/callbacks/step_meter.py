@@ -11,7 +11,7 @@ import numpy as np
 from kerasperf.analysis.speed import CALL
 from kerasperf.runtime.notices import notice
 
-CountObjects = Callable[[Any], tuple[float, float]]
+CountObjects = Callable[[Any], tuple[float, ...]]
 _REMEMBERED_SHAPES = 10_000
 
 
@@ -66,7 +66,8 @@ class StepMeter:
             shape = (samples,)
         objects, padded = samples, samples
         if tap and self._count_objects:
-            objects, padded = np.sum([self._count_objects(batch) for batch in tap.batches], axis=0)
+            counts = np.sum([self._count_objects(batch) for batch in tap.batches], axis=0)
+            objects, padded, samples = (*counts, samples)[:3]
         is_new = shape not in self._shapes
         if len(self._shapes) < _REMEMBERED_SHAPES:
             self._shapes.add(shape)

@@ -42,7 +42,8 @@ class Throughput(keras.callbacks.Callback):
         warmup_steps: Steps at the start that are not timed. The first call never is.
         batch_size: Samples in each step, for a model whose batches do not tell.
         count_objects: Takes a batch, and returns its real objects, such as tokens, and the
-            number computed with padding. By default a sample is one object.
+            number computed with padding; then, if some rows are only padding, its real samples.
+            By default a sample is one object.
 
     Attributes:
         summary: The figures of the latest `fit`, for all workers; brought up to date after each

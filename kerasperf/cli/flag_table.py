@@ -114,6 +114,8 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "lr_warmup_steps": Flag(WHOLE, TRAINS, "The same, in updates."),
         "momentum": Flag(NUMBER, TRAINS, "The momentum, or beta_1."),
         "nesterov": Flag(SWITCH, TRAINS, "Nesterov momentum."),
+        "beta_2": Flag(NUMBER, TRAINS, "The decay of the squared gradient's mean."),
+        "epsilon": Flag(NUMBER, TRAINS, "Added to the root of that mean."),
         "weight_decay": Flag(NUMBER, TRAINS, "For SGD the L2 coefficient; for others, Keras's decay."),
         "clip_norm": Flag(NUMBER, TRAINS, "The largest global norm of a gradient; 0 is off."),
         "label_smoothing": Flag(NUMBER, TRAINS, "The share of each label spread over the classes."),

@@ -1,5 +1,6 @@
 """The `kerasperf` command: picks the command, and turns errors into exit codes."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -42,6 +43,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0 when done, 1 on a failure and 2 on a bad flag or input."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, no result is lost
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except (InputError, JobError, NonFiniteGradientsError) as error:

@@ -39,3 +39,22 @@ class WarmUp(schedules.LearningRateSchedule):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "WarmUp":
         return cls(keras.saving.deserialize_keras_object(config["schedule"]), config["steps"])
+
+
+@keras.saving.register_keras_serializable(package="kerasperf")
+class InverseSquareRoot(schedules.LearningRateSchedule):
+    """Holds `peak` for `steps` updates, then falls with the square root of the step.
+
+    Inside a `WarmUp` of as many steps, it is the Transformer's schedule.
+    """
+
+    def __init__(self, peak: float, steps: int) -> None:
+        check_count("steps", steps)
+        self.peak = peak
+        self.steps = steps
+
+    def __call__(self, step: Any) -> Any:
+        return self.peak * ops.rsqrt(ops.maximum((ops.cast(step, "float32") + 1) / self.steps, 1.0))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"peak": self.peak, "steps": self.steps}

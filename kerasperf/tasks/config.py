@@ -7,7 +7,7 @@ from typing import Any
 from kerasperf.runtime.errors import InputError, check_choice, check_count
 from kerasperf.runtime.precision import check_precision
 
-SCHEDULES = ("cosine", "step", "constant")
+SCHEDULES = ("cosine", "step", "inverse_sqrt", "constant")
 # Settings of which a run has one. Giving one clears the others.
 ALTERNATIVES = (
     ("epochs", "steps"),
@@ -50,6 +50,8 @@ class RunConfig:
     base_warmup_epochs: float = 0.0
     momentum: float | None = None
     nesterov: bool | None = None
+    beta_2: float | None = None
+    epsilon: float | None = None
     weight_decay: float | None = None
     clip_norm: float | None = None
     label_smoothing: float = 0.0
@@ -99,7 +101,7 @@ class RunConfig:
         self._check_below(1, "dropout")
         self._check_below(10, "length_penalty")
         self._check_below(2**31, "seed")
-        self._check_below(1, "momentum", "label_smoothing")
+        self._check_below(1, "momentum", "beta_2", "epsilon", "label_smoothing")
         self._check_below(
             math.inf, "learning_rate", "lr_warmup_epochs", "weight_decay", "clip_norm", "mixup"
         )

@@ -7,6 +7,7 @@ import keras
 
 from kerasperf import optimizers
 from kerasperf.distribute import job
+from kerasperf.optimizers.schedules import InverseSquareRoot
 from kerasperf.runtime.errors import InputError, suggestion
 from kerasperf.tasks.config import RunConfig
 
@@ -42,9 +43,9 @@ def create_optimizer(config: RunConfig, steps: int, steps_per_epoch: int) -> Any
     peak = peak_learning_rate(config, default=accepted["learning_rate"].default)
     options: dict[str, Any] = {"global_clipnorm": config.clip_norm or None}
     momentum_name = "momentum" if "momentum" in accepted else "beta_1"
-    for name, value in {momentum_name: config.momentum, "nesterov": config.nesterov}.items():
+    for flag in ("momentum", "nesterov", "beta_2", "epsilon"):
+        name, value = momentum_name if flag == "momentum" else flag, getattr(config, flag)
         if value is not None and name not in accepted:
-            flag = "nesterov" if name == "nesterov" else "momentum"
             raise InputError(f"{kind.__name__} has no setting for --{flag}.")
         if value is not None:
             options[name] = value
@@ -84,6 +85,8 @@ def create_schedule(config: RunConfig, peak: float, steps: int, steps_per_epoch:
     decay: Any = peak
     if config.lr_schedule == "cosine":
         decay = schedules.CosineDecay(peak, updates)
+    elif config.lr_schedule == "inverse_sqrt":
+        decay = InverseSquareRoot(peak, max(1, round(warm_up)))
     elif config.lr_schedule == "step":
         last_before = [max(0, round(share * updates) - 1) for share in _STEP_DECAYS]
         decay = schedules.PiecewiseConstantDecay(last_before, [peak / 10**n for n in range(4)])

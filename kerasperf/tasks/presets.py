@@ -25,6 +25,9 @@ _WMT = {
     "batch_tokens": 4096,
     "steps": 300_000,
     "optimizer": "LazyAdam",
+    "beta_2": 0.997,
+    "epsilon": 1e-9,
+    "lr_schedule": "inverse_sqrt",
     "lr_warmup_steps": 8000,
     "label_smoothing": 0.1,
 }
@@ -64,7 +67,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # These were tuned for the preset's optimizer. Another one starts from its own defaults.
-_TUNED_FOR_OPTIMIZER = ("base_learning_rate", "base_batch", "momentum", "nesterov", "weight_decay")
+_TUNED_FOR_OPTIMIZER = (
+    *("base_learning_rate", "base_batch"),
+    *("momentum", "nesterov", "beta_2", "epsilon", "weight_decay"),
+)
 _FINE_TUNING_SHARE = 0.1  # of the preset's rate, which would undo what the weights have learnt
 
 

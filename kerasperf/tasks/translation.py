@@ -154,7 +154,8 @@ class Translation(Task):
         )
 
 
-def count_tokens(batch: Any) -> tuple[float, float]:
-    """A batch's real source and target tokens, and all that are computed."""
+def count_tokens(batch: Any) -> tuple[int, int, int]:
+    """A batch's real source and target tokens, all that are computed, and its real pairs."""
     sides = [np.asarray(ids) for ids in batch[0]]
-    return float(sum(map(np.count_nonzero, sides))), float(sum(ids.size for ids in sides))
+    real, computed = sum(map(np.count_nonzero, sides)), sum(ids.size for ids in sides)
+    return int(real), computed, int(sides[0].any(axis=1).sum())

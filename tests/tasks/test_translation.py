@@ -119,7 +119,8 @@ def test_synthetic_batches_fill_the_token_budget():
     task = Translation(presets.configure("transformer_base", sequence_length=16))
     batch = next(iter(task.training_data().dataset))
     assert batch[1].shape == (256, 16)
-    assert count_tokens(batch) == (8192, 8192)
+    assert count_tokens(batch) == (8192, 8192, 256)
+    assert count_tokens((([[2, 5, 1], [0, 0, 0]], [[2, 1], [0, 0]]), None)) == (5, 10, 1)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -19,6 +19,7 @@ from toy import data, dense_model, embedding_model, fit, token_data
 
 from kerasperf.distribute import job
 from kerasperf.distribute.exchange import Exchange, Slot
+from kerasperf.models.transformer import Transformer
 from kerasperf.optimizers import guard
 
 GLOBAL_BATCH = 12
@@ -111,6 +112,37 @@ def unequal_batches():
         "batch_losses": batch_losses,
         "summary": throughput.summary,
     }
+
+
+def sentences():
+    """Pairs whose lengths differ by worker and by micro-batch; one row is all padding."""
+    rng = np.random.default_rng(0)
+    ids = rng.integers(4, 60, (2, 24, 8), "int32")
+    lengths = np.where(np.arange(24) % 2, 2, rng.integers(5, 9, 24))
+    lengths[3] = 0
+    source, target = ids * (np.arange(8) < lengths[:, None])
+    return (source, target), target
+
+
+def transformer():
+    keras.utils.set_random_seed(0)
+    shape = {"width": 8, "hidden_width": 8, "heads": 2, "depth": 1, "sharing": "embeddings"}
+    return Transformer(60, dropout=0.0, attention_dropout=0.0, relu_dropout=0.0, **shape)
+
+
+def uneven_tokens(route):
+    model = transformer()
+    optimizer, loss = kp.optimizers.LazyAdam(0.01, epsilon=1e-3), kp.models.TokenCrossentropy(0.1)
+    kp.compile(model, optimizer, loss, sparse=route, accumulation_steps=2)
+    return train(model, sentences(), micro_batches=2)
+
+
+def uneven_tokens_dense():
+    return uneven_tokens("dense")
+
+
+def uneven_tokens_gather():
+    return uneven_tokens("gather")
 
 
 def mixed(precision, **options):

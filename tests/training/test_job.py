@@ -13,6 +13,8 @@ from toy import data, dense_model, embedding_model, fit, token_data
 from training import job_cases
 from training.job_cases import GLOBAL_BATCH, adam, sgd
 
+import kerasperf as kp
+
 EXCHANGE = [
     "plain_compile", "sparse_dense", "sparse_gather", "sparse_auto_small_table",
     "xla_accumulating", "overflow_on_one_rank", "compression_extremes", "missing_gradients",
@@ -24,6 +26,7 @@ WHOLE_JOB = [
 ]  # fmt: skip
 EVERY = [(engine, workers) for engine in ("tensorflow", "gloo", "mpi") for workers in (2, 3)]
 SOME = [("tensorflow", 2), ("gloo", 3)]
+TRANSLATION = [(("tensorflow", 2), "uneven_tokens_dense"), (("gloo", 2), "uneven_tokens_gather")]
 
 
 def on(jobs):
@@ -39,6 +42,7 @@ def results(tmp_path_factory):
     def run(engine, workers):
         folder = tmp_path_factory.mktemp(f"{engine}{workers}")
         cases = EXCHANGE + WHOLE_JOB * ((engine, workers) in SOME)
+        cases += [case for job, case in TRANSLATION if job == (engine, workers)]
         return folder, run_job(Path(job_cases.__file__), workers, engine, [folder, *cases], 500)
 
     def of(job, case):
@@ -147,6 +151,20 @@ def test_gradients_and_metrics_are_weighted_by_examples(results, job):
         assert summary["samples_per_second"] * summary["step_seconds"]["mean"] == pytest.approx(
             total
         )
+
+
+@on([job for job, _ in TRANSLATION])
+def test_uneven_token_counts_give_the_one_worker_transformer(results, job):
+    model = job_cases.transformer()
+    model.compile(kp.optimizers.LazyAdam(0.01, epsilon=1e-3), kp.models.TokenCrossentropy(0.1))
+    (source, target), _ = job_cases.sentences()
+    batches = [((source[rows], target[rows]), target[rows]) for rows in np.split(np.arange(24), 2)]
+    losses = [model.train_on_batch(*batch) for batch in batches * 2]
+    ranks = results(job, dict(TRANSLATION)[job])
+    assert_one_worker_result(ranks, {"weights": model.get_weights()})
+    tokens = [np.count_nonzero(labels) for _, labels in batches]
+    expected = np.average(np.reshape(losses, (2, 2)), axis=1, weights=tokens)
+    assert ranks[0]["history"]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @on(SOME)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kerasperf.data.images import python_calls
+from kerasperf.data import python_calls
 from kerasperf.data.images.decode import Decoded, decode_window
 from kerasperf.data.images.plans import Plan, graph_only
 from kerasperf.data.images.source import Source
@@ -22,7 +22,6 @@ from kerasperf.runtime import cores, settings
 SKIPPED = -1
 STOPPED = -2
 _NO_PIXELS = np.zeros((1, 1, 3), np.uint8)
-_BATCHES_AHEAD = 2
 _BATCH_A_THREAD_BYTES = 64 * 2**20
 
 # Given an example's index and a seed: its RGB pixels and index, or those of a stand-in for it,
@@ -119,21 +118,3 @@ def _parallelism(batch_bytes: int) -> tuple[int, int | None]:
     if threads * batch_bytes <= _BATCH_A_THREAD_BYTES:
         return threads, None
     return 2, threads  # the threads go on to the second while the first's last images finish
-
-
-@graph_only
-def deliver(batches: tf.data.Dataset, last_step: Callable[..., Any]) -> tf.data.Dataset:
-    """Applies `last_step`, and keeps its results ready ahead of the model.
-
-    A parallel map buffers as `prefetch` does, which would warn of "severe starvation" whenever
-    a batch waits ten seconds, as it does during compilation, validation or a slow step.
-    """
-    return with_options(batches.map(last_step, num_parallel_calls=_BATCHES_AHEAD))
-
-
-def with_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Runs `dataset` on tf.data's private threads, and stops tf.data adding a `prefetch`."""
-    options = tf.data.Options()
-    options.autotune.enabled = False  # nothing is left to tune, and it times every element
-    options.experimental_optimization.inject_prefetch = False
-    return settings.with_data_threads(dataset.with_options(options))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from kerasperf.data.delivery import deliver
 from kerasperf.data.images import files, loader, pixels, plans
 from kerasperf.data.images.broken import BrokenImage
 from kerasperf.data.images.transform import DTYPES, ImageTransform
@@ -62,6 +63,6 @@ def _batches(found: files.Found, view: View, batch_size: int) -> Iterator[Inputs
 
     planned = plans.in_order(np.arange(len(paths)), batch_size)
     batches = loader.load(planned, batch_size, source, view, rescue)
-    for step, images in enumerate(loader.deliver(batches, lambda images, _: images)):
+    for step, images in enumerate(deliver(batches, lambda images, _: images)):
         own = paths[step * batch_size : (step + 1) * batch_size]
         yield Inputs(own, images, [causes.get(path) for path in own])

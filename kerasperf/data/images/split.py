@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import tensorflow as tf
 
+from kerasperf.data.delivery import deliver
 from kerasperf.data.images import loader, pixels, plans
 from kerasperf.data.images.broken import BrokenImage, BrokenLog, Tally
 from kerasperf.data.images.source import Source
@@ -117,7 +118,7 @@ class ImageSplit:
         endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
         batches = batches.enumerate(start_step).apply(endless)
         steps = plans.steps_per_epoch(len(self._planned), batch_size * size)
-        return Batches(loader.deliver(batches, label), steps)
+        return Batches(deliver(batches, label), steps)
 
     def for_evaluation(
         self,
@@ -146,7 +147,7 @@ class ImageSplit:
             planned, batch_size, self._source, view, lambda index, _: self._decode(index, view)
         )
         batches = batches.filter(plans.graph_only(lambda _, i: tf.reduce_any(i != loader.SKIPPED)))
-        return Batches(loader.deliver(batches, label), math.ceil(len(own) / batch_size))
+        return Batches(deliver(batches, label), math.ceil(len(own) / batch_size))
 
     def tally(self) -> Tally:
         """The broken examples that this process has met so far, and how many others there are."""

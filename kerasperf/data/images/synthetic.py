@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from kerasperf.data.images.loader import with_options
+from kerasperf.data.delivery import with_options
 from kerasperf.data.images.transform import DTYPES, ImageTransform
 from kerasperf.runtime.errors import check_choice, check_count
 

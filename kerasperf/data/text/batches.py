@@ -9,7 +9,6 @@ from kerasperf.data.text.shapes import MULTIPLE, Shape, group_by_shape, round_up
 from kerasperf.data.text.vocabulary import BOS, EOS, UNK
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError, check_count
-from kerasperf.runtime.settings import with_data_threads
 
 
 class TextBatches:
@@ -107,18 +106,24 @@ class TextBatches:
         """
         import tensorflow as tf
 
+        from kerasperf.data import delivery, python_calls
+
         check_count("first_step", first_step, 0)
+        gate, nothing = python_calls.gate(), np.zeros((0, 0), np.int32)
 
         def load(step: Any) -> Any:
-            ids = tf.numpy_function(self.batch, [step], (tf.int32, tf.int32), stateful=False)
+            return tuple(gate.call(self.batch, [step], [nothing, nothing]))
+
+        def arrange(*ids: Any) -> Any:
             sources, targets = (tf.ensure_shape(side, (None, None)) for side in ids)
             return (sources, targets), targets
 
         options = tf.data.Options()
         # Steps in parallel would gain nothing under the GIL, and replan at each epoch's end.
         options.experimental_optimization.map_parallelization = False
-        dataset = tf.data.Dataset.counter(first_step).map(load).prefetch(4)
-        return with_data_threads(dataset.with_options(options))
+        options.experimental_optimization.map_fusion = False
+        loaded = tf.data.Dataset.counter(first_step).map(load).with_options(options)
+        return delivery.deliver(loaded, arrange)
 
     def _epoch_plan(self, epoch: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """Each update's shape and turn within it, and each shape's pairs, shuffled."""
@@ -159,10 +164,12 @@ def synthetic_text(batch_size: int, length: int, vocabulary_size: int, *, seed: 
     """
     import tensorflow as tf
 
+    from kerasperf.data.delivery import with_options
+
     check_count("batch_size", batch_size)
     check_count("sequence_length", length, 3)
     check_count("vocabulary_size", vocabulary_size, UNK + 2)
     chance = np.random.default_rng([seed, job.rank()])
     ids = chance.integers(UNK + 1, vocabulary_size, (2, batch_size, length), "int32")
     ids[..., 0], ids[..., -1] = BOS, EOS
-    return tf.data.Dataset.from_tensors(((ids[0], ids[1]), ids[1])).repeat()
+    return with_options(tf.data.Dataset.from_tensors(((ids[0], ids[1]), ids[1])).repeat())
