@@ -55,6 +55,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_summary(results_dir: str | os.PathLike[str]) -> dict[str, Any]:
     """The summary of the finished run in `results_dir`."""
-    if not (Path(results_dir) / SUMMARY).exists():
+    if not os.path.exists(Path(results_dir) / SUMMARY):
         raise InputError(f"{results_dir}: no finished run is here; there is no {SUMMARY}.")
-    return read_json(Path(results_dir) / SUMMARY)
+    summary = read_json(path := Path(results_dir) / SUMMARY)
+    for key, kind in {"config": dict, "metrics": dict, "evaluations": list}.items():
+        if not isinstance(summary.get(key, [] if kind is list else None), kind):
+            raise InputError(f"{path}: its `{key}` is missing or damaged.")
+    return summary

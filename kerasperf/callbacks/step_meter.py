@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from kerasperf.analysis.speed import CALL
+from kerasperf.callbacks.optimizer_counts import OptimizerCounts
 from kerasperf.runtime.notices import notice
 
 CountObjects = Callable[[Any], tuple[float, ...]]
@@ -23,6 +24,7 @@ class StepMeter:
         batch_size, count_objects: As for `Throughput`.
 
     Attributes:
+        counts: What the optimizer has done, up to the latest call.
         steps_left: How many steps the epoch has left, where Keras knows.
         expects_call: Set before each call that it should measure.
     """
@@ -35,7 +37,8 @@ class StepMeter:
         self._length = 0
         self._shapes: set[Any] = set()
         self._exchange = self._exchange_waits()
-        self._usual_batch = math.nan
+        self._is_stock = type(model).train_step is keras.Model.train_step
+        self.counts = OptimizerCounts(model.optimizer)
         self.steps_left: int | None = None
         self.expects_call = False
 
@@ -57,12 +60,16 @@ class StepMeter:
             keras.ops.convert_to_numpy(value)  # waits for the device
         seconds = time.perf_counter() - start
 
+        steps_before = self.counts.steps
+        self.counts.refresh()
         shape: tuple[Any, ...]
         if tap:
             steps, shape = len(tap.batches), tuple(map(_shapes_of, tap.batches))
             samples = self._samples_in(shape)
         else:
-            steps, samples = self._estimate(self._keras_count() - counted)
+            steps, samples = self._untapped(
+                self.counts.steps - steps_before, self._keras_count() - counted
+            )
             shape = (samples,)
         objects, padded = samples, samples
         if tap and self._count_objects:
@@ -80,31 +87,25 @@ class StepMeter:
         """Reading batches here takes the loop over several steps out of the graph."""
         if "Distributed" in type(iterator).__name__ or not isinstance(iterator, Iterator):
             return False
-        needs_batches = self._count_objects or hasattr(self._model.loss, "batch_weight")
+        losses = keras.tree.flatten(self._model.loss)  # one with a weight changes Keras's count
+        needs_batches = self._count_objects or any(hasattr(loss, "batch_weight") for loss in losses)
         return self._model.steps_per_execution == 1 or bool(needs_batches)
 
     def _keras_count(self) -> float:
         """The samples so far in this epoch, as Keras's own `train_step` counts them."""
-        if type(self._model).train_step is not keras.Model.train_step:
+        if not (self._is_stock and type(self._model).metrics is keras.Model.metrics):
             return math.nan
         return float(self._model.metrics[0].count.numpy())
 
-    def _estimate(self, samples: float) -> tuple[int, float]:
+    def _untapped(self, counted_steps: int, samples: float) -> tuple[int, float]:
         """The steps and samples of a call whose batches stayed inside the graph."""
-        steps = self._model.steps_per_execution
-        batch = self._batch_size or self._usual_batch
-        # An epoch's last call is short if the data ends there, and whole if it goes on.
-        ends_here = self.steps_left is not None and self.steps_left < steps
-        if ends_here and not samples >= steps * batch:
-            steps = self.steps_left or steps
-        elif self.steps_left is None and samples < steps * batch:
-            steps = max(1, math.ceil(samples / batch))
-        else:
-            self._usual_batch = samples / steps
+        most = self._model.steps_per_execution
+        # A custom step need not use the optimizer once. An epoch's last call may be short.
+        steps = min((counted_steps if self._is_stock else self.steps_left) or most, most)
         if self._batch_size:
             return steps, steps * self._batch_size
         if math.isnan(samples):
-            self._ask("it has its own train_step and runs several steps at once")
+            self._ask("it has its own train_step or metrics, and runs several steps at once")
         return steps, samples
 
     def _samples_in(self, batches: tuple[Any, ...]) -> float:

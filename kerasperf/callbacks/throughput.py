@@ -75,7 +75,6 @@ class Throughput(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._began, self._first_step_seconds, self._steps = time.perf_counter(), math.nan, 0
-        self._iterations_before = _updates_of_stock_scaler(self.model.optimizer)
         self._meter = StepMeter(self.model, self._batch_size, self._count_objects)
         self.summary = {}
         remove_hook(self.model, self)  # a `fit` that raised has left its meter behind
@@ -156,21 +155,8 @@ class Throughput(keras.callbacks.Callback):
         return [own] * job.size()
 
     def _scaling(self) -> dict[str, Any]:
-        optimizer = self.model.optimizer
-        if hasattr(optimizer, "skipped_steps"):
-            scale, skipped = optimizer.current_loss_scale, optimizer.skipped_steps
-        elif isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and optimizer.built:
-            scale = float(optimizer.dynamic_scale)
-            skipped = self._steps - (_updates_of_stock_scaler(optimizer) - self._iterations_before)
-        else:
-            scale, skipped = float(getattr(optimizer, "loss_scale_factor", None) or 1), 0
-        return {"loss_scale": scale, "skipped_steps": skipped}
-
-
-def _updates_of_stock_scaler(optimizer: Any) -> int:
-    """The steps that reached the inner optimizer. Its first variable counts micro-steps too."""
-    inner = getattr(optimizer, "inner_optimizer", None)
-    return 0 if inner is None else int(inner.variables[0])
+        counts = self._meter.counts
+        return {"loss_scale": counts.loss_scale, "skipped_steps": counts.skipped}
 
 
 def share_among_workers(callbacks: list[Any]) -> None:

@@ -122,8 +122,10 @@ def _stored_config(call: Call) -> RunConfig:
             raise InputError("Give --results_dir, or --model with --pretrained.")
         _check_task_flags(call, given["model"])
         return presets.configure(**given, precision="float32")
-    folder = Path(given["results_dir"]).expanduser()
+    folder = Path(os.path.expanduser(given["results_dir"]))
     summary = record.read_summary(folder)
+    if ("eval_source" in given) != ("eval_target" in given):  # the other would be the run's own
+        raise InputError("Give both --eval_source and --eval_target, or neither.")
     fixed = {name: given.pop(name) for name in ("model", "pretrained") if name in given}
     config = presets.reconfigure(summary, str(folder / record.SUMMARY), **given)
     for name, value in fixed.items():

@@ -135,7 +135,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "all_output": Flag(SWITCH, ("launch",), "Show every worker's output, not only rank 0's."),
     },
     "Runtime": {
-        "xla": Flag(SWITCH, SCORES, "Compile with XLA. By default on a GPU, and where a preset gains."),
+        "xla": Flag(SWITCH, SCORES, "Compile with XLA. By default only on a GPU."),
         "steps_per_execution": Flag(WHOLE, TRAINS, "Steps in one call into TensorFlow (1)."),
         "intra_op_threads": Flag(WHOLE, RUNS, "Threads that share the work of one op."),
         "inter_op_threads": Flag(WHOLE, RUNS, "Ops that may run at once."),

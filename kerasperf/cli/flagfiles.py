@@ -1,6 +1,7 @@
 """Reads absl flagfiles, keeping each flag's file and line for error messages."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +11,12 @@ from kerasperf.runtime.errors import InputError
 MAX_BYTES = 2**20
 MAX_FILES = 100
 MAX_LINE = 8192
-_COMMENT = re.compile(r"\s#(\s.*)?$")
-_LINE = re.compile(r"(?P<flag>--?[\w-]+)(?:(?:\s*=\s*|\s+)(?P<value>.*))?")
+_LINE = re.compile(
+    r"""(?P<flag>--?[\w-]+)
+    (?: (?:\s*=\s*|\s+) (?: (?P<quote>["'])(?P<quoted>.*?)(?P=quote) | (?P<plain>(?!\#).*?) ) )??
+    (?: (?<!\s)\s+\#.* )?""",
+    re.VERBOSE,
+)
 
 
 def read(path: Path) -> Iterator[tuple[str, str]]:
@@ -21,7 +26,7 @@ def read(path: Path) -> Iterator[tuple[str, str]]:
 
 def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tuple[str, str]]:
     seen.append(path)
-    if path.resolve() in within:
+    if Path(os.path.realpath(path)) in within:
         raise InputError(f"{path}: this flagfile includes itself.")
     if len(seen) > MAX_FILES:
         raise InputError(f"{seen[0]}: it includes more than {MAX_FILES} flagfiles.")
@@ -31,24 +36,19 @@ def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tu
             continue
         if len(line) > MAX_LINE:
             raise InputError(f"{where}: a line may hold at most {MAX_LINE} characters.")
-        found = _LINE.fullmatch(line if line[-1] in "\"'" else _COMMENT.sub("", line).rstrip())
+        found = None if "\0" in line else _LINE.fullmatch(line)
         if not found:
             raise InputError(f"{where}: expected --flag=value. Found: {line[:80]!r}.")
-        flag, value = found["flag"], _unquoted(found["value"])
-        if value is not None and re.search(r"\s--\w", found["value"]) and value == found["value"]:
+        flag, value = found["flag"], found["quoted"] if found["quote"] else found["plain"]
+        if re.search(r"\s--\w", found["plain"] or ""):
             raise InputError(f"{where}: a line holds one flag. Found: {line[:80]!r}.")
         if flag.lstrip("-") == "flagfile" and value:
             # absl looks from the working folder. Beside the including file is where people look.
-            included = Path(value).expanduser()
-            included = included if included.exists() else path.parent / included
-            yield from _read(included, (*within, path.resolve()), seen)
+            included = Path(os.path.expanduser(value))
+            included = included if os.path.exists(included) else path.parent / included
+            yield from _read(included, (*within, Path(os.path.realpath(path))), seen)
         else:
             yield (flag if value is None else f"{flag}={value}"), where
-
-
-def _unquoted(value: str | None) -> str | None:
-    is_quoted = value is not None and len(value) > 1 and value[0] == value[-1] in "\"'"
-    return value[1:-1] if value and is_quoted else value
 
 
 def _text_of(path: Path) -> str:

@@ -50,6 +50,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, JobError, NonFiniteGradientsError) as error:
         print(f"kerasperf: error: {printable(str(error))}", file=sys.stderr, flush=True)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except MemoryError:
+        advice = "Lower --batch_size; --accumulation_steps can keep the update the same."
+        print(f"kerasperf: error: out of memory. {advice}", file=sys.stderr)
+        return FAILED
     except KeyboardInterrupt:
         print("kerasperf: interrupted.", file=sys.stderr)
         return INTERRUPTED

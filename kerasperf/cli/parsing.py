@@ -1,5 +1,6 @@
 """Turns a command's arguments into the values that were given."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
             continue
         if not (path := argument.partition("=")[2]):
             raise InputError("--flagfile needs a file.")
-        for line, where in flagfiles.read(Path(path).expanduser()):
+        for line, where in flagfiles.read(Path(os.path.expanduser(path))):
             from_files = overlay(from_files, _value_of(line, command, f"{where}: "))
     return overlay(from_files, given), rest
 

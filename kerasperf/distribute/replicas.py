@@ -74,7 +74,8 @@ def require_identical(variables: Sequence[Variable]) -> None:
             if checksum != expected:
                 raise JobError(
                     f"The workers have drifted apart: `{name_of(variable)}` differs between rank "
-                    f"0 and rank {rank}. Something changed a weight or the learning rate on some "
-                    "workers only. If a callback decides that from a metric, use kp.compile, "
-                    "which gives all workers the same metrics."
+                    f"0 and rank {rank}. An optimizer is not wrapped in kp.DistributedOptimizer, "
+                    "or something changed a weight or the learning rate on some workers only. If "
+                    "a callback decides that from a metric, use kp.compile, which gives all "
+                    "workers the same metrics."
                 )

@@ -1,6 +1,7 @@
 """`kp.shard`: divides data among the workers."""
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from kerasperf.runtime.settings import with_data_threads
 # Options outlive `map` and `batch`, so this name still marks what is made from a padded shard.
 _PADDED = "kerasperf_padded_shard"
 _EXACT = "_kerasperf_exact_shard"
+_padded_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def shard(dataset: Any, *, even: bool = True) -> Any:
@@ -53,15 +55,24 @@ def part_of(data: Any, rank: int, size: int, *, even: bool) -> Any:
         )
     indices = list(range(rank, len(data), size))
     left_over = len(data) % size
-    if even and 0 < left_over <= rank:
+    is_padded = even and 0 < left_over <= rank
+    if is_padded:
         indices.append(len(data) - left_over + rank % left_over)
-    return [data[i] for i in indices] if isinstance(data, list) else data[np.array(indices, int)]
+    if isinstance(data, list):
+        return [data[index] for index in indices]
+    part = data[np.array(indices, int)]
+    if is_padded:
+        _padded_arrays[id(part)] = part
+    return part
 
 
 def for_evaluation(data: Any) -> Any:
     """Takes the repeated elements out of an even shard, or says that they will count twice."""
     if not isinstance(data, tf.data.Dataset):
-        return data
+        arrays = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
+        if not arrays or not all(id(array) in _padded_arrays for array in arrays):
+            return data
+        return tf.nest.map_structure(lambda array: None if array is None else array[:-1], data)
     if hasattr(data, _EXACT):
         return getattr(data, _EXACT)
     if data.options().dataset_name == _PADDED:

@@ -74,9 +74,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         check_count("max_consecutive_skips", max_consecutive_skips)
         scalers.create(loss_scale, min_loss_scale, max_loss_scale)  # before anything is changed
         inner = _unwrap(optimizer)
-        if loss_scale == "auto" and inner.loss_scale_factor:
-            loss_scale = inner.loss_scale_factor
-        accumulation_steps = _take_over_accumulation(inner, int(accumulation_steps))
+        loss_scale, accumulation_steps = _take_over(inner, loss_scale, int(accumulation_steps))
         scaler = scalers.create(loss_scale, min_loss_scale, max_loss_scale)
         super().__init__(inner, initial_scale=scaler.initial, name=name)
         self.loss_scale = loss_scale if isinstance(loss_scale, str | None) else float(loss_scale)
@@ -87,18 +85,21 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         self.max_loss_scale = max_loss_scale
         self.max_consecutive_skips = max_consecutive_skips
         self._scales: bool | None = None if loss_scale == "auto" else loss_scale is not None
-        self._loss_was_scaled = False
+        self._loss_was_scaled = self._scale_was_read = False
         self._state = State(self, scaler.initial)
         self._update = Update(self, self._state, scaler)
 
     @property
     def current_loss_scale(self) -> Any:
         """The factor on the next loss: a float, or a tensor inside a `tf.function`."""
+        self._scale_was_read = True
         if not tf.executing_eagerly():  # a traced step that reads it multiplies by it
             self._loss_was_scaled = True
         scales = context.computes_in_float16(None) if self._scales is None else self._scales
         scale = tf.convert_to_tensor(self._state.scale if scales else 1.0)
         return float(scale) if tf.executing_eagerly() else scale
+
+    dynamic_scale = current_loss_scale  # its name in Keras's class
 
     @property
     def skipped_steps(self) -> Any:
@@ -162,6 +163,12 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
                 "float16 gradients may vanish. Inside the tape, add: "
                 "loss = self.optimizer.scale_loss(loss)"
             )
+        elif scaled and not (self._loss_was_scaled or self._scale_was_read):
+            notice(
+                "DistributedOptimizer divides gradients by its loss scale, but no loss has been "
+                "scaled. Inside the tape, add: loss = optimizer.scale_loss(loss)"
+            )
+        self._state.steps.assign_add(1)
         self._update.begin(grads, variables, scaled, model)
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, Any]]) -> Any:
@@ -229,13 +236,18 @@ def _unwrap(optimizer: Any) -> Any:
     return optimizer.inner_optimizer if is_scaler else optimizer
 
 
-def _take_over_accumulation(inner: Any, steps: int) -> int:
-    """Keras's own accumulation would exchange, schedule and average on every micro-batch."""
-    own = inner.gradient_accumulation_steps
-    if own and (inner.built or steps not in (1, own)):
+def _take_over(inner: Any, loss_scale: Any, steps: int) -> tuple[Any, int]:
+    """Moves scaling and accumulation out of `inner`, and returns the settings to use.
+
+    Keras's own accumulation would exchange, schedule and average on every micro-batch. What was
+    taken is noted on `inner`, in case it is wrapped again.
+    """
+    scale, own = getattr(inner, "_kerasperf_taken", None) or (None, None)
+    scale, own = inner.loss_scale_factor or scale, inner.gradient_accumulation_steps or own
+    if (inner.gradient_accumulation_steps and inner.built) or (own and steps not in (1, own)):
         raise InputError(
             f"The optimizer has gradient_accumulation_steps={own}. Leave that out, and give "
             "DistributedOptimizer `accumulation_steps` instead."
         )
-    inner.gradient_accumulation_steps = None
-    return own or steps
+    inner._kerasperf_taken, inner.gradient_accumulation_steps = (scale, own), None
+    return (scale if scale and loss_scale == "auto" else loss_scale), own or steps

@@ -7,14 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from kerasperf.distribute import job
-from kerasperf.distribute.replicas import name_of
+from kerasperf.distribute.replicas import name_of, require_identical
 from kerasperf.optimizers.context import inside_xla
 from kerasperf.optimizers.state import State
-from kerasperf.optimizers.team import Team
 from kerasperf.runtime.errors import NonFiniteGradientsError
 from kerasperf.runtime.step_hooks import add_hook
 
-CHECKSUM_STEPS = 200
+FIRST_CHECKSUM, CHECKSUM_STEPS = 10, 200
 _ADVICE = (
     "Those updates were skipped, so the weights are those of the last good one. Look for NaN or "
     "infinity in the data and the loss, or lower the learning rate."
@@ -24,10 +23,10 @@ _ADVICE = (
 class Guard:
     """Checks between steps, in Python, where an error can be raised even under XLA."""
 
-    def __init__(self, state: State, team: Team, limit: int) -> None:
-        self._state, self._team, self._limit = state, team, limit
+    def __init__(self, state: State, limit: int) -> None:
+        self._state, self._limit = state, limit
         self._until_limit = 0
-        self._until_checksum = CHECKSUM_STEPS
+        self._until_checksum = FIRST_CHECKSUM
 
     def watch(self, model: Any | None, on_start: Callable[[], None]) -> None:
         """Arranges the checks for the step that has just been run or traced.
@@ -37,7 +36,7 @@ class Guard:
             on_start: Called when training starts again, since weights may have been loaded.
         """
         if tf.executing_eagerly():
-            self._check(steps=1)
+            self._check(model, steps=1)
         elif model is None or model.train_function is None:
             self._assert_in_graph()
         if model is None or model.train_function is None:
@@ -52,12 +51,12 @@ class Guard:
                 on_start()
             logs = run(iterator)
             if traced:
-                self._check(model.steps_per_execution)
+                self._check(model, model.steps_per_execution)
             return logs
 
         add_hook(model, self, hook)
 
-    def _check(self, steps: int) -> None:
+    def _check(self, model: Any | None, steps: int) -> None:
         # Reading a variable waits for the device, so it is read only when the limit may be near.
         self._until_limit -= steps
         if self._until_limit <= 0:
@@ -68,12 +67,21 @@ class Guard:
                 variable = self._state.trained[int(self._state.first_not_finite)]
                 raise NonFiniteGradientsError(
                     f"The gradients were not finite in {skipped} updates in a row, first that of "
-                    f"`{name_of(variable)}`. {_ADVICE}"
+                    f"`{name_of(variable)}`. {self._advice()}"
                 )
         self._until_checksum -= steps
         if self._until_checksum <= 0 and job.size() > 1:
             self._until_checksum = CHECKSUM_STEPS
-            self._team.require_identical()
+            require_identical(self._state.trained if model is None else model.trainable_weights)
+
+    def _advice(self) -> str:
+        for variable in self._state.trained:
+            if not tf.reduce_all(tf.math.is_finite(variable)):
+                return (
+                    f"The weight `{name_of(variable)}` is not finite itself. It was loaded so, or "
+                    "the optimizer made it so, as a huge learning rate or an epsilon of 0 can."
+                )
+        return _ADVICE
 
     def _assert_in_graph(self) -> None:
         if inside_xla():  # it drops assertions

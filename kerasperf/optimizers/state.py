@@ -15,18 +15,20 @@ class State:
     """Creates the variables on `optimizer`, and stores each under its name.
 
     Attributes:
+        steps: The micro-batches so far, applied or not.
         scale, scaler_memory: The loss scale, and what its rule remembers.
         skipped, skipped_in_a_row: Counts of updates that were not applied.
         first_not_finite: The place, among `trained`, of the last skipped update's first bad
             gradient.
         micro_steps: How many micro-batches the open accumulation window holds.
-        window_weight, sums: This worker's Σ weight and Σ weight·gradient over that window.
+        window_weight, sums: This worker's Σ weight and Σ multiplier·gradient over that window.
         trained: The model's variables that the optimizer was built for.
     """
 
     def __init__(self, optimizer: Any, initial_scale: float) -> None:
         self._optimizer = optimizer
-        self._stored: dict[str, Variable] = {}
+        self.steps = optimizer.variables[0]  # where every Keras optimizer counts them
+        self._stored: dict[str, Variable] = {"steps": self.steps}
         self.scale = self._add("scale", "float32", value=initial_scale)
         self.scaler_memory = self._add("scaler_memory", "float32", shape=(MEMORY_SIZE,))
         self.skipped = self._add("skipped", "int64")

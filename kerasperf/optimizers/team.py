@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from kerasperf.distribute import job, replicas
@@ -47,7 +48,9 @@ class Team:
         described = replicas.describe(weights)
         if model is not None:
             for index, layer in enumerate(layers_of(model)):
-                described[f"layer {index}"] = f"{type(layer).__name__} in {layer.compute_dtype}"
+                described[f"layer {index}"] = _kind_of(layer)
+            described["loss"] = [_name_of(loss) for loss in keras.tree.flatten(model.loss)]
+            described["run_eagerly"] = bool(model.run_eagerly)
             described["steps_per_execution"] = model.steps_per_execution
         job.require_same("models", described)
         settings = _settings_of(self._optimizer)
@@ -93,10 +96,6 @@ class Team:
         averages = dict(zip(slots, self._exchanges[key](complete, *factors), strict=True))
         return averages, {place for place, slot in slots.items() if slot.sparse}
 
-    def require_identical(self) -> None:
-        """Stops the job if the workers' weights have drifted apart."""
-        replicas.require_identical(self._state.trained)
-
     def report(self) -> dict[str, Any] | None:
         """The sum of `Exchange.report` over this optimizer's exchanges, if it has had any."""
         reports = [exchange.report() for exchange in self._exchanges.values()]
@@ -127,6 +126,17 @@ class Team:
                     "loss changes, or with run_eagerly=True."
                 )
         return self._kinds[places]
+
+
+def _kind_of(layer: Any) -> str:
+    settings = [getattr(layer, name, None) for name in ("activation", "rate", "strides")]
+    named = [_name_of(setting) for setting in settings if setting is not None]
+    return " ".join([type(layer).__name__, layer.compute_dtype, *named])
+
+
+def _name_of(value: Any) -> str:
+    is_plain = isinstance(value, str | int | float | tuple)
+    return str(value) if is_plain else getattr(value, "__name__", type(value).__name__)
 
 
 def _settings_of(optimizer: Any) -> dict[str, Any]:

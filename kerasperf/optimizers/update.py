@@ -15,6 +15,7 @@ from kerasperf.optimizers.scalers import Scaler
 from kerasperf.optimizers.state import State
 from kerasperf.optimizers.statistics import MovingStatistics, statistics_of
 from kerasperf.optimizers.team import Team
+from kerasperf.optimizers.weighing import weigh
 from kerasperf.runtime.errors import JobError
 
 Tensor = Any
@@ -26,12 +27,14 @@ class Gradients:
 
     Attributes:
         dense: Those that exist, densified.
+        shares: The multiplier and the weight that `weighing.weigh` gives the batch.
         places: All the variables that were offered, with a gradient or without.
         scaled: Whether they carry the loss scale.
         model: The model whose step made them, if any.
     """
 
     dense: dict[int, Tensor]
+    shares: tuple[Tensor, Tensor]
     places: tuple[int, ...]
     scaled: bool
     model: Any | None
@@ -43,21 +46,11 @@ class Update:
     def __init__(self, optimizer: Any, state: State, scaler: Scaler) -> None:
         self._optimizer, self._state, self._scaler = optimizer, state, scaler
         self.team = Team(optimizer, state)
-        self._guard = Guard(state, self.team, optimizer.max_consecutive_skips)
+        self._guard = Guard(state, optimizer.max_consecutive_skips)
         self._statistics: MovingStatistics | None = None
         self._sparse: set[int] = set()
         self._accumulated: set[int] = set()
-        self._weight: Tensor = 1.0
         self._deferred: list[Gradients] | None = None
-
-    @contextlib.contextmanager
-    def weighted(self, weight: Tensor) -> Iterator[None]:
-        """Within this, a micro-batch counts `weight` times in the update's average."""
-        self._weight = weight
-        try:
-            yield
-        finally:
-            self._weight = 1.0
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[list[Gradients]]:
@@ -81,7 +74,9 @@ class Update:
                 dense[place] = tf.cast(densify(gradient, variable.shape), variable.dtype)
         if not dense and job.size() == 1:
             raise ValueError("No gradients provided for any variable.")
-        gradients = Gradients(dense, places, scaled, model)
+        batches = job.size() * self._optimizer.accumulation_steps
+        shares = weigh(model, context.calling_batch(), batches)
+        gradients = Gradients(dense, shares, places, scaled, model)
         if self._deferred is None:
             self.finish(gradients)
         else:
@@ -95,16 +90,16 @@ class Update:
                 "GPU. Use kp.compile(model, ...), which compiles both sides of the exchange, or "
                 "pass jit_compile=False."
             )
-        weight = tf.cast(self._weight, tf.float32)
         if not self._prepare(gradients.model):
-            weight *= 0
+            gradients = dataclasses.replace(gradients, shares=(0.0, 0.0))
         if self._statistics is not None:
             self._statistics.settle(f"{self.team.name}.statistics")
         if self._optimizer.accumulation_steps == 1:
-            self._average_and_apply(gradients, weight, weight, xla)
+            self._average_and_apply(gradients, xla)
         else:
             self._accumulated.update(gradients.dense)
-            full = _compiled(self._accumulate, xla)(gradients.dense, weight)
+            shares = map(tf.convert_to_tensor, gradients.shares)
+            full = _compiled(self._accumulate, xla)(gradients.dense, *shares)
             # The one branch around a collective. All workers count the same micro-steps.
             tf.cond(full, lambda: self._close_window(gradients, xla), lambda: None)
         self._guard.watch(gradients.model, self._remember_statistics)
@@ -122,7 +117,13 @@ class Update:
             if eager and not (changed or starts):
                 return True
             # Variables that this very trace created get their values before the next one.
-            if not all(map(_has_value, self._state.trained if model is None else model.weights)):
+            ready = all(map(_has_value, self._state.trained if model is None else model.weights))
+            if starts and len(set(job.engine().gather_objects(ready, "ready"))) > 1:
+                raise JobError(
+                    "The model is built on some ranks only. Build it on all before training; "
+                    "weights may still be loaded on rank 0 alone."
+                )
+            if not ready:
                 return True
             if starts:
                 before = replicas.checksums(self._state.trained) if eager else None
@@ -135,10 +136,10 @@ class Update:
         if self._statistics is not None:
             self._statistics.remember()
 
-    def _accumulate(self, dense: dict[int, Tensor], weight: Tensor) -> Tensor:
+    def _accumulate(self, dense: dict[int, Tensor], multiplier: Tensor, weight: Tensor) -> Tensor:
         state = self._state
         for place, gradient in dense.items():
-            state.sums[place].value.assign_add(tf.cast(weight, gradient.dtype) * gradient)
+            state.sums[place].value.assign_add(tf.cast(multiplier, gradient.dtype) * gradient)
         state.window_weight.value.assign_add(weight)
         return state.micro_steps.value.assign_add(1) >= self._optimizer.accumulation_steps
 
@@ -146,22 +147,20 @@ class Update:
         state = self._state
         places = [place for place in last.places if place in self._accumulated]
         sums = {place: tf.convert_to_tensor(state.sums[place]) for place in places}
-        weight = tf.convert_to_tensor(state.window_weight)
-        self._average_and_apply(dataclasses.replace(last, dense=sums), 1.0, weight, xla)
+        shares = 1.0, tf.convert_to_tensor(state.window_weight)
+        self._average_and_apply(dataclasses.replace(last, dense=sums, shares=shares), xla)
         for variable in [state.window_weight, state.micro_steps, *(state.sums[p] for p in places)]:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
 
-    def _average_and_apply(
-        self, gradients: Gradients, multiplier: Tensor, weight: Tensor, xla: bool
-    ) -> None:
+    def _average_and_apply(self, gradients: Gradients, xla: bool) -> None:
         """Applies Σ multiplier·gradient / Σ weight, with the loss scale taken out."""
         scale = tf.convert_to_tensor(self._state.scale if gradients.scaled else 1.0)
         dense, sparse = gradients.dense, self._sparse
         if job.size() > 1:
-            factors = (multiplier, weight, scale)
+            factors = (*gradients.shares, scale)
             dense, sparse = self.team.average(dense, gradients.places, sparse, factors)
-        elif gradients.scaled or multiplier is not weight:
-            share = 1.0 if multiplier is weight else tf.math.divide_no_nan(multiplier, weight)
+        elif gradients.scaled or self._optimizer.accumulation_steps > 1:
+            share = tf.math.divide_no_nan(*gradients.shares)
             dense = {place: g * tf.cast(share / scale, g.dtype) for place, g in dense.items()}
         inner = self._optimizer.inner_optimizer
         if hasattr(inner, "mark_sparse"):

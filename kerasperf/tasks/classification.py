@@ -105,10 +105,21 @@ class Classification(Task):
         try:
             self._class_names = [str(name) for name in stored["classes"]]
             self._transform = images.ImageTransform(**stored["transform"])
+        except InputError as error:
+            raise InputError(f"{folder / STORED}: {error}") from error
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"{folder / STORED}: it lacks the classes or the transform."
             ) from error
+
+    def check_restored(self, model: Any) -> None:
+        stored = self._transform.shape, len(self._class_names)
+        wanted = tuple(model.input_shape[1:]), model.output_shape[-1]
+        if stored != wanted:
+            raise InputError(
+                f"{Path(str(self.config.results_dir), STORED)}: its image shape and number of "
+                f"classes are {stored}, but the model's are {wanted}."
+            )
 
     @property
     def has_evaluation_data(self) -> bool:

@@ -93,6 +93,8 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         check_precision(self.precision)
+        if self.epsilon == 0:
+            raise InputError("`epsilon` must be above 0, or a zero gradient makes its weight NaN.")
         check_choice("lr_schedule", self.lr_schedule, SCHEDULES)
         counts = ["batch_size", "epochs", "steps", "accumulation_steps", "steps_per_execution"]
         self._check_counts(1, *counts, "image_size")

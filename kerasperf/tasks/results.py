@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import os
 import platform
 import tempfile
 from pathlib import Path
@@ -23,7 +24,7 @@ def new_folder_name(model: str) -> str:
 def check_unused(folder: Path) -> None:
     """Refuses a folder that holds a finished run or a model."""
     for name in (record.SUMMARY, record.MODEL):
-        if (folder / name).exists():
+        if os.path.exists(folder / name):
             raise InputError(f"{folder} holds a run already ({name}). Give another --results_dir.")
 
 

@@ -23,7 +23,7 @@ def evaluate(config: RunConfig) -> dict[str, Any]:
     with explained_errors(task):
         metrics = without_nan(task.evaluate(model))
     if config.results_dir is not None and job.rank() == 0:
-        _add_to_summary(config, Path(config.results_dir), metrics)
+        _add_to_summary(task, Path(config.results_dir), metrics)
     return metrics
 
 
@@ -44,25 +44,28 @@ def _open(config: RunConfig) -> tuple[tasks.Task, Any]:
         raise InputError(f"{path} does not exist. `train` saves a model; `benchmark` does not.")
     task.restore(path.parent)
     try:
-        return task, load_model(path, compile=False)
+        model = load_model(path, compile=False)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         cause = str(error).splitlines()[0][:200]
         raise InputError(f"{path}: the model cannot be loaded: {cause}") from error
+    task.check_restored(model)
+    return task, model
 
 
-def _add_to_summary(config: RunConfig, folder: Path, metrics: dict[str, Any]) -> None:
+def _add_to_summary(task: tasks.Task, folder: Path, metrics: dict[str, Any]) -> None:
     """`metrics` shows the latest evaluation, and `evaluations` keeps each, with its data."""
     summary = record.read_summary(folder)
 
     def entry(settings: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
         data = {name: settings.get(name) for name in PATHS if name != "results_dir"}
-        return {"data": {name: path for name, path in data.items() if path}, "metrics": found}
+        kept = {"data": {name: path for name, path in data.items() if path}, "metrics": found}
+        return {**kept, **{name: settings.get(name) for name in task.evaluation_settings}}
 
     earlier = {name: value for name, value in summary.get("metrics", {}).items() if name != "loss"}
     first = [entry(summary["config"], earlier)] if earlier else []
-    summary["evaluations"] = [*summary.get("evaluations", first), entry(vars(config), metrics)]
+    summary["evaluations"] = [*summary.get("evaluations", first), entry(vars(task.config), metrics)]
     summary["metrics"] = {**summary.get("metrics", {}), **metrics}
     try:
         record.write_json(folder / record.SUMMARY, summary)

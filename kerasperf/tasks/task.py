@@ -40,10 +40,12 @@ class Task(abc.ABC):
     Attributes:
         objects: What `objects_per_second` counts, in the plural.
         data_flags: The flags that give training data, for messages.
+        evaluation_settings: The settings, beside the data, that an evaluation's result depends on.
     """
 
     objects: ClassVar[str]
     data_flags: ClassVar[str]
+    evaluation_settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
@@ -94,6 +96,9 @@ class Task(abc.ABC):
     def metrics(self) -> list[Any]:
         """The Keras metrics to compile with."""
         return []
+
+    def check_restored(self, model: Any) -> None:  # noqa: B027
+        """Raises `InputError` if what `restore` read does not belong to this stored model."""
 
     def explain_data_error(self) -> None:  # noqa: B027
         """Raises the `InputError` behind a TensorFlow error, if the task's data caused it."""

@@ -77,9 +77,11 @@ def compile_model(task: tasks.Task, model: Any, optimizer: Any) -> None:
 
 @contextlib.contextmanager
 def explained_errors(task: tasks.Task) -> Iterator[None]:
-    """Turns an error that the task's data raised inside TensorFlow back into its own."""
+    """Turns TensorFlow's errors into plain ones, where their cause is known."""
     try:
         yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise MemoryError from error
     except tf.errors.OpError:
         task.explain_data_error()
         raise
@@ -127,6 +129,8 @@ def _fit(task: tasks.Task, *, in_epochs: bool) -> tuple[Any, Summary]:
             shuffle=False,
             verbose=0,
         )
+    if throughput.summary["skipped_steps"] * config.accumulation_steps >= steps:
+        notice("every update was skipped, as its gradients were not finite: nothing was learnt.")
     summary = {
         **results.describe(config, model),
         "data": "real" if task.has_real_data else "synthetic",

@@ -33,8 +33,8 @@ def compile(
 ) -> None:
     """Compiles `model` with a `DistributedOptimizer`, and makes `fit` and `evaluate` job-aware.
 
-    Batches of unequal size count by their examples. In a job, metrics are those of all workers,
-    a stop on one stops all, and rank 0 alone shows progress and runs the callbacks that write.
+    In a job, metrics are those of all workers, a stop on one stops all, and rank 0 alone shows
+    progress and runs the callbacks that write.
 
         kp.compile(model, keras.optimizers.SGD(0.1), "mse", accumulation_steps=4)
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from kerasperf.distribute import job, replicas
 from kerasperf.optimizers.distributed import update_of
+from kerasperf.optimizers.statistics import statistics_of
 from kerasperf.runtime.errors import JobError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.step_hooks import add_hook, remove_hook, take
@@ -46,14 +47,14 @@ class _RestoreOnly(keras.callbacks.Callback):
 
 
 @tf.function(autograph=False)
-def _from_each(own: Any) -> Any:
-    """Every worker's whole number, in rank order."""
+def _from_each(question: str, own: Any) -> Any:
     place = tf.one_hot(job.rank(), job.size(), dtype=tf.int64)
-    return job.engine().allreduce([place * own], "poll")[0]
+    return job.engine().allreduce([place * own], question)[0]
 
 
-def _poll(own: int) -> list[int]:
-    return _from_each(tf.constant(int(own), tf.int64)).numpy().tolist()
+def _poll(question: str, own: int) -> list[int]:
+    """Every worker's answer, in rank order."""
+    return _from_each(question, tf.constant(int(own), tf.int64)).numpy().tolist()
 
 
 class Opening(keras.callbacks.Callback):
@@ -84,15 +85,13 @@ class Opening(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         steps = self.params["steps"]
-        own = [steps, self._length_is_certain and steps is not None, self.params["epochs"]]
-        counts, certain, epochs = zip(*job.engine().gather_objects(own, "fit"), strict=True)
+        own = [steps, self._length_is_certain and steps is not None]
+        counts, certain = zip(*job.engine().gather_objects(own, "fit"), strict=True)
         if len(set(counts)) > 1:
             raise JobError(
                 f"The workers have different numbers of steps an epoch: {list(counts)}. Divide the "
                 "data with kp.shard, or give fit the same steps_per_epoch on all."
             )
-        if len(set(epochs)) > 1:
-            raise JobError(f"The workers have different numbers of epochs: {list(epochs)}.")
         self._length_is_certain = all(certain)
         add_hook(self.model, self, self._train)
 
@@ -102,8 +101,7 @@ class Opening(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Logs) -> None:
         logs.update(self._epoch_logs)
-        if update_of(self.model.optimizer).team.started:
-            update_of(self.model.optimizer).team.require_identical()
+        replicas.require_identical(self.model.trainable_weights)
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         self._has_evaluated = False
@@ -116,7 +114,7 @@ class Opening(keras.callbacks.Callback):
     def _train(self, run: Callable[[Any], Logs], iterator: Any) -> Logs:
         if not self._length_is_certain:
             batches = take(iterator, self.model.steps_per_execution)
-            counts = _poll(len(batches))
+            counts = _poll("batches left", len(batches))
             if min(counts) < max(counts):
                 notice(
                     f"rank {counts.index(min(counts))} ran out of data before the others, so the "
@@ -146,14 +144,14 @@ class Closing(keras.callbacks.Callback):
     """Shares what the user's callbacks have done: restored weights, or asked for a stop."""
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._is_first_epoch = True
+        self._is_first_epoch, self._wants_to_stop = True, False
         model, team = self.model, update_of(self.model.optimizer).team
         # Keras may call a model built before its layers are. The first step then does this.
-        if not all(_poll(model.built and all(layer.built for layer in model.layers))):
+        if not all(_poll("built", model.built and all(layer.built for layer in model.layers))):
             return
         if type(model).train_step is keras.Model.train_step:
             model.optimizer.build(model.trainable_weights)
-        if all(_poll(model.optimizer.built)):
+        if all(_poll("built", model.optimizer.built)):
             team.start(model)
         else:
             share_weights(model)
@@ -161,20 +159,30 @@ class Closing(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         if self._is_first_epoch:
             self._is_first_epoch = False
-            job.require_same("places in training", {"first epoch": epoch})
+            if len(set(epochs := _poll("first epoch", epoch))) > 1:
+                raise JobError(
+                    f"The workers start at different epochs: {epochs}. Give all the same "
+                    "initial_epoch, and BackupAndRestore a folder that all can read."
+                )
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self.model.stop_training = any(_poll(bool(self.model.stop_training)))
+        self._agree_on_stopping()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        self.model.stop_training = any(_poll(bool(self.model.stop_training)))
+        self._agree_on_stopping()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        _poll(0)  # when `fit` returns on any worker, rank 0 has written its files
+        # A callback may have restored weights. The others also wait here for rank 0's files.
+        replicas.copy_from_first([*self.model.trainable_weights, *statistics_of(self.model)])
+
+    def _agree_on_stopping(self) -> None:
+        agreed = any(_poll("stop", self._wants_to_stop or bool(self.model.stop_training)))
+        # A signal's handler may have asked while this worker waited. The next poll hears of it.
+        self._wants_to_stop, self.model.stop_training = bool(self.model.stop_training), agreed
 
 
 def share_weights(model: Any) -> None:
     """Gives all workers rank 0's weights, if the model is built."""
-    if all(_poll(model.built)):
+    if all(_poll("built", model.built)):
         job.require_same("models", replicas.describe(model.weights))
         replicas.copy_from_first(model.weights)

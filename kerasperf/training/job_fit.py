@@ -1,6 +1,7 @@
 """Makes a model's `fit` and `evaluate` those of the whole job."""
 
 import inspect
+import math
 from typing import Any
 
 import keras
@@ -10,6 +11,8 @@ from kerasperf.callbacks.throughput import share_among_workers
 from kerasperf.distribute import job, sharding
 from kerasperf.distribute.saves import make_saves_atomic
 from kerasperf.optimizers.distributed import DistributedOptimizer
+from kerasperf.runtime.errors import JobError
+from kerasperf.runtime.notices import notice
 from kerasperf.training.job_callbacks import Closing, Opening, for_this_rank, share_weights
 from kerasperf.training.job_metrics import JobMetrics
 
@@ -20,7 +23,7 @@ class JobFit:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._fitting: Opening | None = None
-        self._metrics, self._loss_tracker = JobMetrics(model), model.metrics[0]
+        self._metrics, self._members = JobMetrics(model), model.metrics
 
     def install(self) -> None:
         self._model.fit = self.fit
@@ -29,14 +32,18 @@ class JobFit:
 
     def fit(self, *arguments: Any, **options: Any) -> Any:
         model = self._model
-        if not isinstance(model.optimizer, DistributedOptimizer):  # the user has compiled it anew
-            return type(model).fit(model, *arguments, **options)
+        if not isinstance(model.optimizer, DistributedOptimizer):
+            raise JobError(
+                f"{model.name} has a plain optimizer, so each rank would train alone. Compile it "
+                "with kp.compile."
+            )
         options = _by_name(keras.Model.fit, arguments, options)
-        data = options.get("x")
-        endless = isinstance(data, tf.data.Dataset) and (
-            data.cardinality() == tf.data.INFINITE_CARDINALITY
-        )
-        opening = Opening(self._job_metrics(), bool(endless) or not options.get("steps_per_epoch"))
+        validates = options.get("validation_data") is not None or options.get("validation_split")
+        plan = {"epochs": int(options.get("epochs", 1)), "validation": bool(validates)}
+        plan["validation_freq"] = options.get("validation_freq", 1)
+        job.require_same("calls of fit", plan)
+        lasts = _even_out(options)
+        opening = Opening(self._job_metrics(), length_is_certain=lasts)
         callbacks = _callbacks_in(options)
         share_among_workers(callbacks)
         options["callbacks"] = [opening, *callbacks, Closing()]
@@ -51,8 +58,6 @@ class JobFit:
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
         model = self._model
-        if not isinstance(model.optimizer, DistributedOptimizer):
-            return type(model).evaluate(model, *arguments, **options)
         options = _by_name(keras.Model.evaluate, arguments, options)
         return_dict, options["return_dict"] = options.get("return_dict"), True
         running = getattr(options.get("callbacks"), "callbacks", [])
@@ -64,7 +69,9 @@ class JobFit:
                 share_weights(model)
             opening = Opening(self._job_metrics())
             options["callbacks"] = [opening, *_callbacks_in(options)]
-            options["x"] = sharding.for_evaluation(options.get("x"))
+            given = {name: options.get(name) for name in ("x", "y", "sample_weight")}
+            options.update(sharding.for_evaluation(given))
+            options["x"] = sharding.for_evaluation(options["x"])  # a dataset stands alone
             try:
                 type(model).evaluate(model, **options)
             finally:
@@ -73,9 +80,33 @@ class JobFit:
 
     def _job_metrics(self) -> JobMetrics:
         """Kept, so as to be traced once, until compiling gives the model new metrics."""
-        if self._loss_tracker is not self._model.metrics[0]:
-            self._metrics, self._loss_tracker = JobMetrics(self._model), self._model.metrics[0]
+        if list(map(id, self._members)) != list(map(id, self._model.metrics)):
+            self._metrics, self._members = JobMetrics(self._model), self._model.metrics
         return self._metrics
+
+
+def _even_out(options: dict[str, Any]) -> bool:
+    """Makes the workers' data end together. Returns whether this worker's lasts for each epoch.
+
+    With `steps_per_epoch`, Keras cuts an epoch short where it knows that the data ends, and calls
+    no step in which the workers could agree on that.
+    """
+    data, length = options.get("x"), tf.data.UNKNOWN_CARDINALITY
+    if isinstance(data, tf.data.Dataset):
+        length = int(data.cardinality())
+    elif isinstance(data, keras.utils.PyDataset):
+        length = data.num_batches or tf.data.INFINITE_CARDINALITY
+    elif hasattr(first := keras.tree.flatten(data)[0], "shape"):
+        length = math.ceil(first.shape[0] / (options.get("batch_size") or 32))
+    lengths = job.engine().gather_objects(length, "lengths")
+    if not options.get("steps_per_epoch"):
+        return True
+    if len(set(lengths)) > 1 and max(lengths) >= 0:
+        if min(lengths) < 0 or not isinstance(data, tf.data.Dataset):
+            raise JobError("The workers' data differ in length. Divide it with kp.shard.")
+        notice(f"the workers have {lengths} batches, so each trains on its first {min(lengths)}.")
+        options["x"] = data.take(min(lengths))
+    return length == tf.data.INFINITE_CARDINALITY
 
 
 def _by_name(method: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 
 from kerasperf import layers, models, optimizers
-from kerasperf.optimizers.distributed import DistributedOptimizer
 from kerasperf.runtime.errors import InputError
 from kerasperf.training.compilation import adapt
 
@@ -35,6 +34,6 @@ def load_model(
         for module in pkgutil.iter_modules(package.__path__):
             importlib.import_module(f"{package.__name__}.{module.name}")
     model = keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=True)
-    if isinstance(getattr(model, "optimizer", None), DistributedOptimizer):
+    if model.compiled:
         adapt(model)
     return model

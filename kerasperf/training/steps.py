@@ -1,7 +1,6 @@
-"""What `kp.compile` adds to a model's train and test steps: weights, and XLA in a job."""
+"""What `kp.compile` adds to a model's steps: XLA in a job, and a loss by tokens."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,6 +9,7 @@ import tensorflow as tf
 from kerasperf.distribute import job
 from kerasperf.optimizers.distributed import DistributedOptimizer, update_of
 from kerasperf.optimizers.update import Gradients
+from kerasperf.optimizers.weighing import only_loss
 from kerasperf.runtime.notices import notice
 
 Logs = dict[str, Any]
@@ -48,54 +48,41 @@ class Steps:
             model.jit_compile = compiled
 
     def train_step(self, data: Any) -> Logs:
-        optimizer = self._model.optimizer
-        if not isinstance(optimizer, DistributedOptimizer):  # the user has compiled it anew
+        if not self._around_exchange:
             return self._run("train_step", data)
-        update = update_of(optimizer)
-        with update.weighted(self._weight_of(data, "train_step")):
-            if not self._around_exchange:
-                return self._run("train_step", data)
-            collected: list[Gradients] = []
+        update = update_of(self._model.optimizer)
+        collected: list[Gradients] = []
 
-            def forward_and_backward(data: Any) -> tuple[Logs, list[Any]]:
-                with update.deferred() as found:
-                    logs = self._run("train_step", data)
-                collected[:] = found
-                return logs, [gradients.dense for gradients in found]
+        def forward_and_backward(data: Any) -> tuple[Logs, list[Any]]:
+            with update.deferred() as found:
+                logs = self._run("train_step", data)
+            collected[:] = found
+            return logs, [(gradients.dense, gradients.shares) for gradients in found]
 
-            compiled = tf.function(forward_and_backward, jit_compile=True, autograph=False)
-            logs, tensors = compiled(data)
-            for gradients, dense in zip(collected, tensors, strict=True):
-                update.finish(dataclasses.replace(gradients, dense=dense), xla=True)
-            return logs
+        logs, tensors = tf.function(forward_and_backward, jit_compile=True, autograph=False)(data)
+        for gradients, (dense, shares) in zip(collected, tensors, strict=True):
+            update.finish(dataclasses.replace(gradients, dense=dense, shares=shares), xla=True)
+        return logs
 
     def test_step(self, data: Any) -> Logs:
         return self._run("test_step", data)
 
     def _run(self, name: str, data: Any) -> Logs:
-        step = getattr(type(self._model), name)
-        if self._weigher(name) is None:
-            return step(self._model, data)
-        # Keras weighs each batch's loss by its examples. This loss has a weight of its own.
-        tracker = self._model.metrics[0]
+        model = self._model
+        step, weigher = getattr(type(model), name), getattr(only_loss(model), "batch_weight", None)
+        if weigher is None or not (self._is_stock(name) and self._is_stock("metrics")):
+            return step(model, data)
+        # Keras reports the mean of the batches' losses by their examples. This loss has a weight
+        # of its own.
+        tracker = model.metrics[0]
         total, count = (tf.identity(variable.value) for variable in (tracker.total, tracker.count))
         tracker.reset_state()
-        logs = step(self._model, data)
-        weight = tf.cast(self._weight_of(data, name), total.dtype)
+        logs = step(model, data)
+        labels = keras.tree.flatten(keras.utils.unpack_x_y_sample_weight(data)[1])[0]
+        weight = tf.cast(weigher(labels), total.dtype)
         tracker.total.assign(total + tracker.result() * weight)
         tracker.count.assign(count + weight)
         return {**logs, tracker.name: tracker.result()}
 
-    def _weight_of(self, data: Any, step: str) -> Any:
-        """What the batch's loss is a mean over: its examples, unless the loss says otherwise."""
-        weigher = self._weigher(step)
-        if weigher is not None:
-            return weigher(keras.utils.unpack_x_y_sample_weight(data)[1])
-        first = next(leaf for leaf in keras.tree.flatten(data) if leaf is not None)
-        return 1 if len(first.shape) == 0 else tf.shape(first)[0]
-
-    def _weigher(self, step: str) -> Callable[[Any], Any] | None:
-        return getattr(self._model.loss, "batch_weight", None) if self._is_stock(step) else None
-
-    def _is_stock(self, step: str) -> bool:
-        return getattr(type(self._model), step) is getattr(keras.Model, step)
+    def _is_stock(self, name: str) -> bool:
+        return getattr(type(self._model), name) is getattr(keras.Model, name)

@@ -37,7 +37,7 @@ def batches(count, size):
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
-@pytest.mark.parametrize("steps_per_execution", [1, 4])
+@pytest.mark.parametrize("steps_per_execution", [1, 4, 8])
 @pytest.mark.parametrize("source", ["arrays", "unknown length", "endless"])
 def test_it_counts_what_was_really_trained_on(steps_per_execution, source):
     model = dense_model()
@@ -112,14 +112,32 @@ def test_objects_and_padding():
 
 
 @pytest.mark.parametrize("wrap", [kp.DistributedOptimizer, keras.optimizers.LossScaleOptimizer])
-def test_scale_and_skips_of_our_scaler_and_of_the_stock_one(wrap):
+@pytest.mark.parametrize("steps_per_execution", [1, 8])
+def test_scale_and_skips_of_our_scaler_and_of_the_stock_one(wrap, steps_per_execution):
     model = dense_model(dtype="mixed_float16")
-    model.compile(wrap(keras.optimizers.SGD()), lambda y, p: keras.losses.huber(y, p) / 100)
+    model.compile(
+        wrap(keras.optimizers.SGD()),
+        lambda y, p: keras.losses.huber(y, p) / 100,
+        steps_per_execution=steps_per_execution,
+    )
     x, y = data(40)
     x[[0, 20]] = np.nan
     summary, history = measured(model, x, y, batch_size=8)
     assert (summary["skipped_steps"], summary["loss_scale"]) == (2, 2**13)
     assert (history["skipped_steps"], history["loss_scale"]) == ([2], [2**13])
+    assert summary["steps"] == 5
+    assert measured(model, *data(40), batch_size=8)[0]["skipped_steps"] == 0
+
+
+def test_a_models_own_metrics_are_not_taken_for_keras_count():
+    class Own(keras.Sequential):
+        @property
+        def metrics(self):
+            return [tracker]
+
+    tracker, model = keras.metrics.Mean(), Own([keras.Input((4,)), *dense_model().layers])
+    summary, _ = measured(model, *data(40), batch_size=8, compiled={"steps_per_execution": 2})
+    assert (summary["steps"], summary["samples"]) == (5, None)
 
 
 def test_it_reaches_the_bar_the_log_and_tensorboard_and_changes_no_result(tmp_path, capsys):

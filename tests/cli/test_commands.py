@@ -90,6 +90,11 @@ def test_predict_keeps_a_line_for_a_broken_file_and_fails(trained, capsys):
     assert len(captured.out.splitlines()) == 17 and "broken.jpg" in captured.err
 
 
+def test_half_an_evaluation_pair_is_not_completed_from_the_run(trained, capsys):
+    assert here("evaluate", f"--results_dir={trained[1]}", "--eval_source=new.en") == 2
+    assert "Give both" in capsys.readouterr().err
+
+
 def test_a_finished_run_is_not_overwritten(trained, capsys):
     data, run, _ = trained
     assert here("train", *SMALL, f"--data_dir={data}", f"--results_dir={run}") == 2
@@ -103,6 +108,8 @@ def test_a_finished_run_is_not_overwritten(trained, capsys):
         ("summary.json", b'{\n"format": 1,,', "summary.json, line 2"),
         ("summary.json", b'{"format": 1, "config": []}', "`config` is missing"),
         ("images.json", b'{"format": 1}', "images.json: it lacks"),
+        ("images.json", b'{"format": 1, "classes": [1], "transform": {}}', "but the model's are"),
+        ("summary.json", b'{"format": 1, "config": {}, "metrics": null}', "`metrics` is missing"),
         ("model.keras", b"PK\x03\x04", "model.keras: this is not a .keras file"),
     ],
 )

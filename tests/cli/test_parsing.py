@@ -16,8 +16,8 @@ from kerasperf.tasks import presets
 from kerasperf.tasks.config import RunConfig
 
 CARDS = Path(__file__).parents[2] / "models"
-CLEAN = "# A comment\n--model=resnet20\n\n--data_dir=my données #1/x\n--noxla\n--epochs=3\n"
-EXPECTED = {"model": "resnet20", "data_dir": "my données #1/x", "xla": False, "epochs": 3}
+CLEAN = "# A comment\n--model=resnet20\n\n--data_dir=my données#1/x\n--noxla\n--epochs=3\n"
+EXPECTED = {"model": "resnet20", "data_dir": "my données#1/x", "xla": False, "epochs": 3}
 
 
 def parsed(*arguments, command="train"):
@@ -36,7 +36,16 @@ def test_the_command_line_wins_wherever_the_flagfile_stands(tmp_path):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(
-        ["{}={}", "  {}={}\t", "{} {}", "{} = {}", '{}="{}"', "{}={} \\", "{}='{}' # why"]
+        [
+            "{}={}",
+            "  {}={}\t",
+            "{} {}",
+            "{} = {}",
+            '{}="{}"',
+            "{}={} \\",
+            "{}='{}' # the 'why'",
+            "{}={}  #why",
+        ]
     ),
     st.booleans(),
 )
@@ -59,12 +68,13 @@ def test_a_flagfile_as_people_save_it(tmp_path, encoding, line_end, form, ends_w
         (b"model: resnet20", "f, line 1: expected --flag=value"),
         (b"--data_dir=a --epochs=3", "f, line 1: a line holds one flag"),
         (b"#\n--data_dir=caf\xe9", "f, line 2: this is not UTF-8"),
+        (b"--flagfile=a\0b", "f, line 1: expected --flag=value"),
         (b"--flagfile=f", "includes itself"),
         (b"--flagfile=gone", "gone: cannot read this flagfile"),
         (b"#" * (flagfiles.MAX_BYTES + 1), "at most 1 MB"),
         (b"--data_dir=" + b" " * 500_000 + b"a", "line 1: a line may hold at most"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_flagfile_is_named_with_its_line(tmp_path, content, message):
     (tmp_path / "f").write_bytes(content)
@@ -89,6 +99,9 @@ def test_a_bad_flagfile_is_named_with_its_line(tmp_path, content, message):
         ("train --model=resnet20 --train_source=a", "--train_source does not apply to resnet20"),
         ("benchmark --model=transformer_tiny --data_dir=a", "--data_dir does not apply"),
         ("benchmark --model=resnet20 --workers=0", "at least 1"),
+        ("train --flagfile=~nobody-here/f", "cannot read this flagfile"),
+        ("evaluate --results_dir=~nobody-here/" + "x" * 300, "no finished run"),
+        ("train --model=transformer_tiny --epsilon=0", "must be above 0"),
         ("benchmark", "Give --model"),
         ("evaluate --results_dir=nowhere", "nowhere: no finished run"),
         ("launch --workers=2 missing.py", "missing.py: there is no such script"),

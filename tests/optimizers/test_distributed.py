@@ -80,15 +80,6 @@ def test_accumulating_equals_one_large_batch(options):
     assert int(ours.optimizer.iterations) == 4
 
 
-def test_kp_compile_weighs_unequal_micro_batches():
-    ours, theirs = dense_model(), dense_model()
-    kp.compile(ours, optimizers.SGD(0.1), "mse", accumulation_steps=3)
-    theirs.compile(optimizers.SGD(0.1), "mse")
-    fit(ours, *data(18), batch_size=8, epochs=2)
-    fit(theirs, *data(18), batch_size=18, epochs=2)
-    assert_same_weights(ours, theirs)
-
-
 def test_an_overflow_drops_its_window_and_shifts_no_other():
     weights = variables(0.0)
     optimizer = kp.DistributedOptimizer(optimizers.SGD(1.0), "dynamic", accumulation_steps=2)
@@ -99,6 +90,7 @@ def test_an_overflow_drops_its_window_and_shifts_no_other():
 
 def test_accumulation_and_scale_set_on_the_inner_optimizer_are_taken_over():
     inner = optimizers.SGD(decaying(), gradient_accumulation_steps=2, loss_scale_factor=8.0)
+    kp.DistributedOptimizer(inner)  # as compiling twice would
     optimizer, weights = kp.DistributedOptimizer(inner), variables(0.0)
     for gradient in [1, 3, 1, 1]:
         step(optimizer, weights, gradient)
@@ -233,6 +225,17 @@ def test_a_long_run_of_skips_stops_training_and_spoils_nothing(options):
     fit(model, x[:10], y[:10], batch_size=2)
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
     assert not np.array_equal(model.get_weights()[0], loaded[0])
+
+
+def test_a_loop_that_never_scales_is_told(capsys):
+    kp.DistributedOptimizer("sgd", "dynamic").apply([tf.constant(1.0)], variables(0))
+    assert "no loss has been scaled" in capsys.readouterr().err
+
+
+def test_a_weight_that_is_not_finite_is_not_called_good():
+    optimizer = kp.DistributedOptimizer("sgd", max_consecutive_skips=1)
+    with pytest.raises(kp.NonFiniteGradientsError, match="`v1` is not finite itself"):
+        step(optimizer, variables(0, np.inf), np.nan, np.nan)
 
 
 def test_the_first_bad_variable_is_the_one_named():

@@ -20,7 +20,6 @@ from toy import data, dense_model, embedding_model, fit, token_data
 from kerasperf.distribute import job
 from kerasperf.distribute.exchange import Exchange, Slot
 from kerasperf.models.transformer import Transformer
-from kerasperf.optimizers import guard
 
 GLOBAL_BATCH = 12
 
@@ -220,7 +219,8 @@ def evaluation():
     x, y = data(25)
     batches = tf.data.Dataset.from_tensor_slices((x, np.float32(y > 0)))
     one_batch = model.evaluate(kp.shard(batches.batch(25)), verbose=0, return_dict=True)
-    return [one_batch, model.evaluate(kp.shard(batches.batch(4)), verbose=0)]
+    arrays = [model.evaluate(*kp.shard((x[:n], np.float32(y[:n] > 0))), verbose=0) for n in (25, 1)]
+    return [one_batch, model.evaluate(kp.shard(batches.batch(4)), verbose=0), *arrays]
 
 
 def stops_and_files():
@@ -265,6 +265,7 @@ def unknown_uneven_lengths():
     batches = tf.data.Dataset.from_tensor_slices(data(8 + 4 * kp.rank())).batch(4)
     throughput = [kp.callbacks.Throughput()] * (kp.rank() == 0)
     fit(model, batches.filter(lambda x, y: True), epochs=2, callbacks=throughput)
+    fit(model, batches, epochs=3, steps_per_epoch=2)
     return int(model.optimizer.iterations)
 
 
@@ -278,9 +279,49 @@ def custom_step_without_xla():
     return train(model, data(36))
 
 
+class Pair(keras.Model):
+    """Two networks with an optimizer each, as in a GAN."""
+
+    def __init__(self, second_optimizer):
+        super().__init__()
+        self.networks = [dense_model(seed=kp.rank()), dense_model(seed=kp.rank())]
+        self.second_optimizer = second_optimizer
+
+    def train_step(self, batch):
+        pairs = zip(self.networks, [self.optimizer, self.second_optimizer], strict=True)
+        for network, optimizer in pairs:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((network(batch[0]) - batch[1]) ** 2)
+            variables = network.trainable_weights
+            optimizer.apply(tape.gradient(loss, variables), variables)
+        return {"error": loss}
+
+
+def two_optimizers(wrap=kp.DistributedOptimizer):
+    model = Pair(wrap(sgd()))
+    kp.compile(model, sgd())
+    return train(model, data(36))
+
+
 def refusals():
+    def recompiled():
+        model = dense_model()
+        kp.compile(model, "sgd", "mse")
+        model.compile("sgd", "mse")
+        fit(model, *data())
+
+    def validation():
+        model = dense_model()
+        kp.compile(model, "sgd", "mse")
+        fit(model, *data(), validation_data=None if kp.rank() else data())
+
+    def built_on_one():
+        model = keras.Sequential([keras.layers.Dense(2)])
+        if kp.rank() == 0:
+            model.build((None, 4))
+        run(model)
+
     def drift():
-        guard.CHECKSUM_STEPS = 2
         model = dense_model()
         model.compile(kp.DistributedOptimizer("sgd"), "mse")
         bias = model.get_layer("last").bias
@@ -303,6 +344,13 @@ def refusals():
         "steps": lambda: run(dense_model(), count=8 + 4 * kp.rank()),
         "xla": lambda: run(dense_model(), plain=True, jit_compile=True),
         "drift": drift,
+        "activation": lambda: run(
+            dense_model(keras.layers.Activation(["relu", "elu"][kp.rank() > 0]))
+        ),
+        "unwrapped": lambda: two_optimizers(wrap=lambda optimizer: optimizer),
+        "recompiled": recompiled,
+        "validation": validation,
+        "built": built_on_one,
     }
     messages = {}
     for name, attempt in attempts.items():

@@ -22,7 +22,7 @@ EXCHANGE = [
 WHOLE_JOB = [
     "unequal_batches", "float16_compressed", "bfloat16", "built_in_the_first_step",
     "eager_first_step", "statistics_and_seeds", "evaluation", "stops_and_files",
-    "unknown_uneven_lengths", "custom_step_without_xla", "refusals",
+    "unknown_uneven_lengths", "custom_step_without_xla", "two_optimizers", "refusals",
 ]  # fmt: skip
 EVERY = [(engine, workers) for engine in ("tensorflow", "gloo", "mpi") for workers in (2, 3)]
 SOME = [("tensorflow", 2), ("gloo", 3)]
@@ -203,8 +203,11 @@ def test_evaluation_counts_each_example_once_even_with_idle_workers(results, job
     )
     x, y = data(25)
     expected = model.evaluate(tf.constant(x), np.float32(y > 0), verbose=0)
-    for as_dict, as_list in results(job, "evaluation"):
+    of_one = model.evaluate(x[:1], np.float32(y[:1] > 0), verbose=0)
+    for as_dict, as_list, arrays, one_example in results(job, "evaluation"):
         assert as_list == pytest.approx(expected, rel=1e-5)
+        assert arrays == pytest.approx(expected, rel=1e-5)
+        assert one_example == pytest.approx(of_one, rel=1e-5)
         assert [as_dict[name] for name in ("loss", "precision", "mae")] == pytest.approx(expected)
 
 
@@ -219,8 +222,14 @@ def test_all_decide_alike_and_one_writes(results, job):
 
 @on(SOME)
 def test_an_epoch_of_unknown_length_ends_with_the_shortest(results, job):
-    assert results(job, "unknown_uneven_lengths") == [4] * job[1]
+    assert results(job, "unknown_uneven_lengths") == [4 + 6] * job[1]
     assert "rank 0 ran out of data" in results(job, None)
+
+
+@on(SOME)
+def test_two_optimizers_in_one_step(results, job):
+    twice = {"weights": dense_alone()["weights"] * 2}
+    assert_one_worker_result(results(job, "two_optimizers"), twice)
 
 
 @on(SOME)
@@ -240,6 +249,11 @@ def test_a_custom_step_falls_back_from_xla(results, job):
         ("route", "sparse"),
         ("steps", "kp.shard"),
         ("xla", "kp.compile"),
+        ("activation", "elu"),
+        ("unwrapped", "not wrapped"),
+        ("recompiled", "plain optimizer"),
+        ("validation", "validation"),
+        ("built", "built on some ranks only"),
         ("drift", "last/bias` differs between rank 0 and rank 1"),
     ],
 )
