@@ -7,6 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasperf.runtime.errors import InputError
+
 
 @keras.saving.register_keras_serializable(package="kerasperf")
 class LazyAdam(keras.optimizers.Optimizer):
@@ -26,6 +28,8 @@ class LazyAdam(keras.optimizers.Optimizer):
         beta_2: The decay of its square's mean.
         epsilon: Added to the root of that mean.
         amsgrad: Whether to divide by the largest such mean so far.
+        lr: The older name of `learning_rate`, which it overrides.
+        decay: Divides the rate by `1 + decay * iterations`.
         **kwargs: What every Keras optimizer takes. `weight_decay` acts on all rows.
     """
 
@@ -37,13 +41,20 @@ class LazyAdam(keras.optimizers.Optimizer):
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         name: str = "LazyAdam",
+        *,
+        lr: Any = None,
+        decay: float = 0.0,
         **kwargs: Any,
     ) -> None:
+        if not 0 <= decay < float("inf"):
+            raise InputError(f"`decay` must be at least 0 and finite. Received: {decay}.")
+        learning_rate = learning_rate if lr is None else lr
         super().__init__(learning_rate=learning_rate, name=name, **kwargs)
         self.beta_1 = beta_1
         self.beta_2 = beta_2
         self.epsilon = epsilon
         self.amsgrad = amsgrad
+        self.decay = float(decay)
         # In a list attribute, Keras would take the model's variables for the optimizer's own.
         self._model_variables = types.SimpleNamespace(all=[], marked=[], sliced=[])
 
@@ -78,6 +89,8 @@ class LazyAdam(keras.optimizers.Optimizer):
         if self.amsgrad:
             state.append(self._velocity_hats[index])
         rate = ops.cast(learning_rate, variable.dtype)
+        if self.decay:
+            rate = rate / (1 + self.decay * ops.cast(self.iterations, variable.dtype))
         sparse = [*self._model_variables.marked, *self._model_variables.sliced]
         is_lazy = index in map(self._get_variable_index, sparse)
         if _is_slices(gradient):
@@ -150,7 +163,7 @@ class LazyAdam(keras.optimizers.Optimizer):
             self.assign(part, tf.IndexedSlices(value, rows))
 
     def get_config(self) -> dict[str, Any]:
-        own = ("beta_1", "beta_2", "epsilon", "amsgrad")
+        own = ("beta_1", "beta_2", "epsilon", "amsgrad", "decay")
         return super().get_config() | {argument: getattr(self, argument) for argument in own}
 
 

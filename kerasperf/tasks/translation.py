@@ -38,6 +38,11 @@ class Translation(Task):
             source, target = (getattr(config, f"{split}_{side}") for side in ("source", "target"))
             if (source is None) != (target is None):
                 raise InputError(f"Give both --{split}_source and --{split}_target, or neither.")
+        if config.sequence_length is not None and config.train_source is not None:
+            raise InputError(
+                "--sequence_length is for synthetic data. With --train_source, leave it out; "
+                "--max_length limits real sentences."
+            )
         defaults = registry.entry(config.model).defaults
         self._vocabulary_size = config.vocabulary_size or defaults["vocabulary_size"]
         self._vocabulary: text.Vocabulary | None = None
@@ -150,7 +155,11 @@ class Translation(Task):
         if self._search is None or self._search[0] is not model:  # kept, to be traced only once
             self._search = model, models.BeamSearch(model, config.beam_size, config.length_penalty)
         return translation_text.translate(
-            lines, self._vocabulary, self._search[1], batch_size=config.batch_size or SEARCH_BATCH
+            lines,
+            self._vocabulary,
+            self._search[1],
+            max_length=config.max_length,
+            batch_size=config.batch_size or SEARCH_BATCH,
         )
 
 

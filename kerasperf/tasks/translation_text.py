@@ -1,16 +1,26 @@
 """Text in, text out: batches lines for the search, and scores the result."""
 
+import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from kerasperf.data.text.vocabulary import BOS, EOS, Vocabulary
+from kerasperf.data.text.vocabulary import BOS, EOS, Vocabulary, normalise
 from kerasperf.runtime.errors import import_extra
 from kerasperf.runtime.notices import notice
 
 Search = Callable[[list[list[int]]], list[list[int]]]
 
-# Attention's cost is the square of the length, so a longer line is translated in parts.
-PART_TOKENS = 256
+_CLOSERS = "\"')\\]\u00ab\u00bb\u2019\u201c\u201d\u300d\u300f\uff09"
+_WIDE_STOPS = "\u3002\uff01\uff1f"  # Chinese and Japanese put no space after these
+# Where to cut a long line, best first: between sentences, then between words or clauses.
+_CUTS = (
+    re.compile(
+        f"[.!?\u2026\u061f\u06d4\u0964][{_CLOSERS}]*(?= )"
+        f"|[{_WIDE_STOPS}]+[\u2019\u201d\u300d\u300f\uff09]*"
+    ),
+    re.compile("(?= )|[\u3001\uff0c\uff1a\uff1b]"),
+)
 
 _WINDOW_LINES = 2048  # sorted by length together, so that batches have little padding
 _WINDOW_CHARACTERS = 1 << 20
@@ -21,18 +31,21 @@ def translate(
     vocabulary: Vocabulary,
     search: Search,
     *,
+    max_length: int,
     batch_size: int = 128,
     batch_tokens: int = 4096,
-    part_tokens: int = PART_TOKENS,
 ) -> Iterator[str]:
-    """Yields one line for each of `lines`, in order. A blank line gives a blank line."""
+    """Yields one line for each of `lines`, in order. A blank line gives a blank line.
+
+    The model has seen no sentence of over `max_length` tokens, BOS and EOS included, so a longer
+    line is translated in parts.
+    """
     for window in _windows(lines):
         parts: list[tuple[int, list[int]]] = []  # the line's number, and some of its ids
         for number, (_, *ids, _) in enumerate(vocabulary.encode(window)):
-            if len(ids) > part_tokens:
-                notice(f"lines of over {part_tokens} tokens are translated in parts.")
-            for start in range(0, len(ids), part_tokens):
-                parts.append((number, [BOS, *ids[start : start + part_tokens], EOS]))
+            if len(ids) > max_length - 2:
+                notice(f"lines of over {max_length - 2} tokens are translated in parts.")
+            parts += ((number, [BOS, *run, EOS]) for run in _cut(ids, vocabulary, max_length - 2))
 
         results: dict[int, list[int]] = {}
         order = sorted(range(len(parts)), key=lambda part: -len(parts[part][1]))
@@ -52,10 +65,33 @@ def sacrebleu() -> Any:
 
 
 def bleu(hypotheses: Sequence[str], references: Sequence[str], tokenizer: str) -> tuple[float, str]:
-    """Cased SacreBLEU from 0 to 100, and the signature that says how it was computed."""
+    """Cased SacreBLEU from 0 to 100, and the signature that says how it was computed.
+
+    Both sides are normalised as training text is, since a model can print no other form.
+    """
     metric = sacrebleu().BLEU(tokenize=tokenizer)
-    score = metric.corpus_score(list(hypotheses), [list(references)]).score
+    hypotheses, references = (list(map(normalise, side)) for side in (hypotheses, references))
+    score = metric.corpus_score(hypotheses, [references]).score
     return score, str(metric.get_signature())
+
+
+def _cut(ids: list[int], vocabulary: Vocabulary, limit: int) -> Iterator[list[int]]:
+    """Runs of at most `limit` ids. Only a word that is longer than that is cut inside."""
+    start = 0
+    while len(ids) - start > limit:
+        pieces = vocabulary.spell(ids[start : start + limit + 1])
+        text = "".join(pieces)
+        ends = itertools.accumulate(map(len, pieces[:limit]))
+        tokens_before = {end: count for count, end in enumerate(ends, 1)}
+        places = (
+            {match.end() for match in cut.finditer(text)} & tokens_before.keys() for cut in _CUTS
+        )
+        best = next(filter(None, places), None)
+        length = tokens_before[max(best)] if best else limit
+        yield ids[start : start + length]
+        start += length
+    if ids:
+        yield ids[start:]
 
 
 def _windows(lines: Iterable[str]) -> Iterator[list[str]]:

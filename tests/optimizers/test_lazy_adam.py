@@ -101,3 +101,18 @@ def test_marking_adds_no_state_and_a_saved_model_trains_on_alike(tmp_path):
     after = loaded.get_weights()[0]
     np.testing.assert_array_equal(after, model.get_weights()[0])
     assert np.flatnonzero((after != before).any(axis=1)).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("case", [SPARSE, DENSE], ids=["sparse", "dense"])
+def test_legacy_lr_and_decay_give_inverse_time_decay(case):
+    schedule = keras.optimizers.schedules.InverseTimeDecay(0.1, 1, 0.5)
+    expected = replay(case | {"arguments": {"learning_rate": schedule}})
+    legacy = replay(case | {"arguments": {"lr": 0.1, "decay": 0.5}})
+    np.testing.assert_allclose(legacy, expected, atol=1e-6)
+
+
+def test_legacy_arguments_are_saved_and_checked():
+    restored = LazyAdam.from_config(LazyAdam(lr=0.25, decay=0.5).get_config())
+    assert (float(restored.learning_rate), restored.decay) == (0.25, 0.5)
+    with pytest.raises(ValueError, match="`decay` must be at least 0"):
+        LazyAdam(decay=-1.0)

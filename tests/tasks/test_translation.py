@@ -94,6 +94,18 @@ def test_evaluate_scores_every_pair_as_sacrebleu_does(run, tmp_path):
     assert stored.evaluate(config)["bleu"] == pytest.approx(expected)
 
 
+def test_long_lines_are_cut_at_the_runs_max_length(run, tmp_path, monkeypatch):
+    lengths = []
+    search = lambda sources: lengths.extend(map(len, sources)) or sources  # noqa: E731
+    monkeypatch.setattr("kerasperf.models.BeamSearch", lambda *_: search)
+    task = Translation(presets.reconfigure(run, "summary"))
+    task.restore(Path(run["config"]["results_dir"]))
+    size = Vocabulary.load(Path(run["config"]["results_dir"], "vocabulary.model")).size
+    model = types.SimpleNamespace(vocabulary_size=size)
+    list(task.predict(model, write(tmp_path / "in", ["dog " * 130])))
+    assert lengths == [128, 6]
+
+
 def test_a_vocabulary_from_another_run_is_refused(run, tmp_path):
     Vocabulary.train([("a dog", "ein Hund")], 100).save(tmp_path / "vocabulary.model")
     task = Translation(presets.reconfigure(run, "summary"))
@@ -108,6 +120,7 @@ def test_a_vocabulary_from_another_run_is_refused(run, tmp_path):
         ({"eval_target": None}, "Give both --eval_source and --eval_target"),
         ({"eval_target": __file__}, "val.en has 16 lines and"),
         ({"vocabulary": __file__}, "not a SentencePiece model"),
+        ({"sequence_length": 32}, "--sequence_length is for synthetic data"),
     ],
 )
 def test_faults_are_found_before_training(run, given, message):

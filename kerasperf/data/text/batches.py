@@ -26,6 +26,7 @@ class TextBatches:
     Args:
         corpus: The pairs.
         batch_tokens: The most tokens, padding included, on either side of a worker's batch.
+            A shape gets no more rows than its pairs need.
         batch_size: Or else, the rows of a worker's batch. N workers with B rows then make the
             updates that one would with N * B.
         seed: Sets the order of every epoch.
@@ -68,9 +69,13 @@ class TextBatches:
             return batch_rows(max(shape), batch_tokens, batch_size)
 
         groups = group_by_shape(corpus.lengths, lambda shape: rows(shape) * parts)
-        self.shapes = [(rows(shape), *shape) for shape in groups]
         self._members = list(groups.values())
         self._updates = [-(-len(pairs) // (rows(shape) * parts)) for shape, pairs in groups.items()]
+        self.shapes: list[tuple[int, int, int]] = []
+        for (shape, pairs), updates in zip(groups.items(), self._updates, strict=True):
+            needed = -(-len(pairs) // (updates * parts))
+            needed = needed if needed < MULTIPLE else round_up(needed)
+            self.shapes.append((needed if batch_size is None else batch_size, *shape))
         self._plan: tuple[int, np.ndarray, list[np.ndarray]] | None = None
 
         self.steps_per_epoch = sum(self._updates) * accumulation_steps

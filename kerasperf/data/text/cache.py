@@ -25,7 +25,7 @@ from kerasperf.data.text.lines import STANDARD_INPUT, PathLike
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 
-_FORMAT = 1
+_FORMAT = 2
 _CHECK_BYTES = 4
 _ABANDONED_SECONDS = 3600
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from kerasperf.data.text import cache
 from kerasperf.data.text.lines import PathLike, read_pairs
-from kerasperf.data.text.vocabulary import Vocabulary, sentencepiece
+from kerasperf.data.text.vocabulary import Vocabulary, normalise, sentencepiece
 from kerasperf.runtime.errors import InputError, check_count
 from kerasperf.runtime.notices import notice
 
@@ -37,7 +37,8 @@ class ParallelCorpus:
     Args:
         source: A text file with a sentence on each line.
         target: Their translations, line for line.
-        vocabulary: A `Vocabulary`. By default one is learnt from both files.
+        vocabulary: A `Vocabulary`, or the path of a SentencePiece model. By default one is
+            learnt from both files.
         vocabulary_size: The most pieces to learn.
         max_length: The most tokens on either side of a pair, BOS and EOS included.
         cache_dir: By default `kerasperf/text` in the user's cache folder.
@@ -55,7 +56,7 @@ class ParallelCorpus:
         source: PathLike,
         target: PathLike,
         *,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: Vocabulary | PathLike | None = None,
         vocabulary_size: int = 32768,
         max_length: int = 256,
         cache_dir: PathLike | None = None,
@@ -63,9 +64,18 @@ class ParallelCorpus:
         check_count("max_length", max_length, 3)
         if max_length > MAX_TOKENS:
             raise InputError(f"`max_length` must be at most {MAX_TOKENS}. Received: {max_length}.")
+        if isinstance(vocabulary, str | os.PathLike):
+            vocabulary = Vocabulary.load(vocabulary)
+        if not isinstance(vocabulary, Vocabulary | None):
+            raise InputError(
+                "`vocabulary` must be a `Vocabulary` or a path. "
+                f"Received: {type(vocabulary).__name__}."
+            )
         files = _Files(source, target)
         folder = cache.cache_folder(cache_dir)
-        self.vocabulary = vocabulary or _learn_vocabulary(files, vocabulary_size, folder)
+        self.vocabulary = vocabulary or _learn_vocabulary(
+            files, vocabulary_size, max_length, folder
+        )
         self._dtype = np.dtype("<u2" if self.vocabulary.size <= 1 << 16 else "<u4")
         inputs = [files.digests, self.vocabulary.digest, int(max_length)]
         self.digest = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
@@ -82,9 +92,9 @@ class ParallelCorpus:
         self._ends = self.lengths.sum(axis=1, dtype="int64")
         np.cumsum(self._ends, out=self._ends)
 
-        dropped = f"{self.empty} with an empty side and {self.too_long} over {max_length} tokens"
+        dropped = _dropped(self.empty, self.too_long, max_length)
         if not kept:
-            raise InputError(f"{source} and {target} have no usable pair: {dropped}.")
+            raise files.unusable(dropped)
         if self.empty or self.too_long:
             notice(f"{source} and {target}: kept {kept} pairs; dropped {dropped}.")
 
@@ -140,15 +150,38 @@ class _Files:
         if not has_text:
             raise InputError(f"{self.source} and {self.target} have no line with text in both.")
 
+    def unusable(self, dropped: str) -> InputError:
+        return InputError(f"{self.source} and {self.target} have no usable pair: {dropped}.")
 
-def _learn_vocabulary(files: _Files, size: int, folder: Path) -> Vocabulary:
+
+def _dropped(empty: int, too_long: int, max_length: int) -> str:
+    return f"{empty} with an empty side and {too_long} over {max_length} tokens"
+
+
+def _pairs_to_learn_from(files: _Files, max_length: int) -> Iterator[tuple[str, str]]:
+    """Leaves out the pairs that any vocabulary would drop, since a word is at least a token."""
+    kept = empty = too_long = 0
+    for pair in files.pairs():
+        source, target = map(normalise, pair)
+        if not (source and target):
+            empty += 1
+        elif max(source.count(" "), target.count(" ")) + 1 > max_length - 2:
+            too_long += 1
+        else:
+            kept += 1
+            yield source, target
+    if not kept:
+        raise files.unusable(_dropped(empty, too_long, max_length))
+
+
+def _learn_vocabulary(files: _Files, size: int, max_length: int, folder: Path) -> Vocabulary:
     check_count("vocabulary_size", size, 8)
 
     def learn() -> Iterator[bytes]:
         notice(f"learning a vocabulary from {files.source} and {files.target}.")
-        yield Vocabulary.train(files.pairs(), size).model
+        yield Vocabulary.train(_pairs_to_learn_from(files, max_length), size).model
 
-    inputs = [files.digests, int(size), sentencepiece().__version__]
+    inputs = [files.digests, int(size), int(max_length), sentencepiece().__version__]
     file, length = cache.open_entry(folder, "vocabulary", inputs, learn)
     with file:
         vocabulary = Vocabulary(file.read(length))

@@ -41,6 +41,9 @@ _BYTE_ORDER_MARKS = {
 }
 # What other programs take for the end of a line, a string or a file.
 _SEPARATORS = re.compile("[\r\v\f\x00\x1a\x1c-\x1e\x85\u2028\u2029]")
+# In UTF-16 or UTF-32 that is taken for UTF-8, about every second character is one of these.
+_CONTROLS = re.compile("[\x00-\x08\x0e-\x19\x1b\x1f\x7f]")
+_ENCODING_ADVICE = "If it is UTF-16 or UTF-32 with no byte-order mark, save it as UTF-8."
 
 
 def read_lines(path: PathLike) -> Iterator[str]:
@@ -50,7 +53,8 @@ def read_lines(path: PathLike) -> Iterator[str]:
     feed ends a line; any other separator reads as a space.
 
     Raises:
-        InputError: The file cannot be read or decoded, or has a line over the length limit.
+        InputError: The file cannot be read or decoded, or has a line that is over the length
+            limit or dense in control characters.
     """
     name = "standard input" if path == STANDARD_INPUT else os.fspath(path)
     count, pending, has_returns = 0, "", False
@@ -63,7 +67,7 @@ def read_lines(path: PathLike) -> Iterator[str]:
             )
             for text in _decoded(_decompressed(raw), name):
                 has_returns = has_returns or (count == 0 and "\r" in text.rstrip())
-                text = pending + _SEPARATORS.sub(" ", text).replace("\ufeff", "")
+                text = pending + text.replace("\ufeff", "")
                 *lines, pending = text.split("\n")
                 # A block is shorter than the limit, so only a line begun earlier can pass it.
                 if len(lines[0] if lines else pending) > MAX_LINE_CHARACTERS:
@@ -71,12 +75,13 @@ def read_lines(path: PathLike) -> Iterator[str]:
                         f"{name}, line {count + 1}: the line has over {MAX_LINE_CHARACTERS:,} "
                         "characters. Put each sentence on a line that ends with a line feed."
                     )
-                count += len(lines)
-                yield from map(str.strip, lines)
+                for line in lines:
+                    count += 1
+                    yield _cleaned(line, name, count)
     except UnicodeDecodeError as error:
-        line = count + 1 + error.object[: error.start].decode(error.encoding).count("\n")
+        number = count + 1 + error.object[: error.start].decode(error.encoding).count("\n")
         raise InputError(
-            f"{name}, line {line}: the bytes {error.object[error.start : error.end].hex(' ')} "
+            f"{name}, line {number}: the bytes {error.object[error.start : error.end].hex(' ')} "
             f"are not valid {error.encoding.upper()}. Save the file as UTF-8."
         ) from None
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
@@ -91,11 +96,14 @@ def read_lines(path: PathLike) -> Iterator[str]:
             "To split it there: tr '\\r' '\\n'"
         )
     if pending:
-        yield pending.strip()
+        yield _cleaned(pending, name, count + 1)
 
 
 def read_pairs(source: PathLike, target: PathLike) -> Iterator[tuple[str, str]]:
     """Yields the lines of two files side by side, less the blank lines at their ends.
+
+    Those blank lines do not count, with one exception. In files of equal length, a last pair
+    with an empty side looks the same as a lost line and a spare blank one. It gets a notice.
 
     Raises:
         InputError: As `read_lines`; or, after the last pair, the files' line counts differ.
@@ -112,11 +120,28 @@ def read_pairs(source: PathLike, target: PathLike) -> Iterator[tuple[str, str]]:
             yield from itertools.repeat(("", ""), number - 1 - yielded)
             yield pair
             yielded = number
-    if filled[0] != filled[1] and totals[0] != totals[1]:
+    if abs(filled[0] - filled[1]) == 1 and totals[0] == totals[1]:
+        notice(
+            f"{source} has {filled[0]} lines and {target} has {filled[1]}, not counting blank "
+            f"lines at the end. Line {max(filled)} is read as a pair with an empty side. If a "
+            "line is missing instead, every pair after it is wrong."
+        )
+    elif filled[0] != filled[1]:
         raise InputError(
             f"{source} has {filled[0]} lines and {target} has {filled[1]}. Each line of one "
             "must be the translation of the same line of the other."
         )
+
+
+def _cleaned(line: str, name: str, number: int) -> str:
+    if line.isprintable():
+        return line.strip()
+    text = line.strip("\0")  # zeros at an end only pad the line
+    if len(_CONTROLS.findall(text)) >= max(2, len(text) / 3):
+        raise InputError(
+            f"{name}, line {number}: the line is dense in control characters. {_ENCODING_ADVICE}"
+        )
+    return _SEPARATORS.sub(" ", line).strip()
 
 
 class _Rewound(io.RawIOBase):
@@ -146,11 +171,24 @@ def _decoded(stream: Any, name: str) -> Iterator[str]:
     for magic, kind in _NOT_TEXT.items():
         if re.match(magic, block):
             raise InputError(f"{name} is {kind}. Give a text file with a sentence on each line.")
-    decoder = codecs.getincrementaldecoder(_encoding(block))()
+    encoding = _encoding(block)
+    if encoding == "UTF-8" and _alternates_with_spacing(block):
+        raise InputError(
+            f"{name}, line 1: every second byte is a control character. {_ENCODING_ADVICE}"
+        )
+    decoder = codecs.getincrementaldecoder(encoding)()
     while block:
         yield decoder.decode(block)
         block = stream.read(_BLOCK_BYTES)
     yield decoder.decode(b"", final=True)
+
+
+def _alternates_with_spacing(head: bytes) -> bool:
+    """Whether this looks like UTF-16 in a script of India, whose high byte is a tab or the like."""
+    if len(head) < 6 or len(head) % 2 or head.isspace():
+        return False
+    highs = (set(head[start::2]) - {0} for start in (0, 1))
+    return any(len(high) == 1 and high <= set(b"\t\v\f\r") for high in highs)
 
 
 def _encoding(head: bytes) -> str:

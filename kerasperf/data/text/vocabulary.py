@@ -4,6 +4,8 @@ import hashlib
 import io
 import itertools
 import random
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -20,10 +22,21 @@ MAX_FILE_BYTES = 64 << 20
 # Training holds its sentences in memory, so it sees a sample of a large corpus.
 SAMPLE_PAIRS = 250_000
 _SAMPLE_CHARACTERS = 1024  # of each sentence
+# Control characters, the zero-width space, and SentencePiece's own sign for a space.
+_BLANKS = re.compile("[\x00-\x1f\x7f-\x9f\u200b\u2581]")
 
 
 def sentencepiece() -> ModuleType:
     return import_extra("sentencepiece", "text", "Translation")
+
+
+def normalise(text: str) -> str:
+    """`text` in NFC, with one space for each run of spaces and control characters.
+
+    SentencePiece's default, NFKC, would also rewrite characters that a translation must be able
+    to print, such as superscripts and Chinese punctuation.
+    """
+    return unicodedata.normalize("NFC", " ".join(_BLANKS.sub(" ", text).split()))
 
 
 class Vocabulary:
@@ -41,6 +54,11 @@ class Vocabulary:
     """
 
     def __init__(self, model: bytes) -> None:
+        if not isinstance(model, bytes):
+            raise InputError(
+                f"`model` must be bytes. Received: {type(model).__name__}. "
+                "To read a file, use `Vocabulary.load`."
+            )
         self.model = model
         self.digest = hashlib.sha256(model).hexdigest()
         self._pieces = pieces = sentencepiece().SentencePieceProcessor()
@@ -90,6 +108,7 @@ class Vocabulary:
                     sentence_iterator=itertools.chain.from_iterable(sample),
                     model_writer=model,
                     model_type="bpe",
+                    normalization_rule_name="identity",
                     vocab_size=size,
                     hard_vocab_limit=False,
                     character_coverage=coverage,
@@ -122,9 +141,12 @@ class Vocabulary:
 
     def encode_flat(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """`encode` as two arrays: all the ids end to end, and each sentence's length."""
-        encoded = (
-            self._pieces.encode(list(sentences), num_threads=usable_cores()) if sentences else []
-        )
+        if isinstance(sentences, str | bytes):
+            raise InputError(
+                "`sentences` must be a list of strings. Put a single sentence in a list."
+            )
+        texts = list(map(normalise, sentences))
+        encoded = self._pieces.encode(texts, num_threads=usable_cores()) if texts else []
         lengths = np.fromiter(map(len, encoded), "int64") + 2
         ends = np.cumsum(lengths)
         ids = np.zeros(lengths.sum(), "int32")
@@ -137,6 +159,11 @@ class Vocabulary:
         text = self._pieces.decode([int(self._theirs[token]) for token in ids if token >= UNK])
         return " ".join(text.splitlines()).strip()
 
+    def spell(self, ids: Iterable[int]) -> list[str]:
+        """Returns the text of each id. One that begins a word begins with a space."""
+        piece = self._pieces.id_to_piece
+        return [piece(int(self._theirs[i])).replace("\u2581", " ") if i > UNK else "" for i in ids]
+
 
 def _sample(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     """An even sample of the pairs with text on both sides, drawn in one pass."""
@@ -145,5 +172,6 @@ def _sample(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     for seen, (source, target) in enumerate(filter(all, pairs), 1):
         place = seen - 1 if seen <= SAMPLE_PAIRS else int(chance.random() * seen)
         if place < SAMPLE_PAIRS:
-            sample[place : place + 1] = [(source[:_SAMPLE_CHARACTERS], target[:_SAMPLE_CHARACTERS])]
+            source, target = (normalise(side)[:_SAMPLE_CHARACTERS] for side in (source, target))
+            sample[place : place + 1] = [(source, target)]
     return sample

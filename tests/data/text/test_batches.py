@@ -42,6 +42,7 @@ def test_an_epoch_has_each_pair_once_in_the_same_steps_everywhere(
         planned = [worker.pairs(step) for worker in workers]
         ((rows, *padded),) = {shape for _, shape in planned}
         assert rows == amount.get("batch_size") or rows * max(padded) <= amount["batch_tokens"]
+        assert rows < 8 or rows % 8 == 0
         assert padded[0] % 8 == padded[1] % 8 == 0
         for pairs, _ in planned:
             assert len(pairs) <= rows and (corpus.lengths[pairs] <= padded).all()
@@ -122,3 +123,13 @@ def test_synthetic_text_has_no_padding():
     (sources, targets), labels = next(synthetic_text(4, 10, 50).as_numpy_iterator())
     assert sources.shape == targets.shape == (4, 10)
     assert min(sources.min(), labels.min()) > 0 and max(sources.max(), labels.max()) < 50
+
+
+@pytest.mark.parametrize(
+    "pairs, size, rows, steps", [(20, 1, 24, 1), (20, 2, 16, 1), (20, 3, 7, 1), (130, 1, 72, 2)]
+)
+def test_a_small_corpus_gets_only_the_rows_it_needs(pairs, size, rows, steps):
+    for rank in range(size):
+        batches = TextBatches(of_lengths([(8, 8)] * pairs), batch_tokens=1024, rank=rank, size=size)
+        assert (batches.shapes, batches.steps_per_epoch) == ([(rows, 8, 8)], steps)
+        assert batches.padding_share == pytest.approx(1 - pairs / (rows * size * steps))

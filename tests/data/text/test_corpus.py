@@ -131,3 +131,22 @@ def test_a_pipe_is_refused_without_waiting_on_it(files, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="pipe is not a file"):
         ParallelCorpus(files[0], tmp_path / "pipe")
+
+
+def test_dropped_pairs_do_not_shape_the_vocabulary(files, tmp_path, pairs, write_pairs):
+    clean = ParallelCorpus(*files, vocabulary_size=100, max_length=64).vocabulary
+    files = write_pairs(tmp_path, [("xyz " * 63, "Q"), ("qq", "\u200b"), ("", "Q"), *pairs])
+    assert (
+        ParallelCorpus(*files, vocabulary_size=100, max_length=64).vocabulary.model == clean.model
+    )
+    roomier = ParallelCorpus(*files, vocabulary_size=100, max_length=65).vocabulary
+    assert roomier.decode(roomier.encode(["xyz"])[0]) == "xyz"
+
+
+def test_a_vocabulary_may_be_a_path(files, pairs, tmp_path):
+    vocabulary, path = Vocabulary.train(pairs, 100), tmp_path / "x.model"
+    vocabulary.save(path)
+    for given in (path, str(path)):
+        assert ParallelCorpus(*files, vocabulary=given).vocabulary.model == vocabulary.model
+    with pytest.raises(InputError, match="a `Vocabulary` or a path. Received: int"):
+        ParallelCorpus(*files, vocabulary=8000)

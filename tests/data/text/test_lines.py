@@ -127,3 +127,31 @@ def test_unequal_counts_are_refused_with_both_names_and_counts(tmp_path, target)
     paths = saved(tmp_path, b"a\nb\nc\n", "en"), saved(tmp_path, target, "de")
     with pytest.raises(InputError, match="/en has 3 lines and .*/de has 2"):
         list(read_pairs(*paths))
+
+
+@pytest.mark.parametrize("blanks", range(5))
+@pytest.mark.parametrize("text, count", [(b"a\nc\nd\n", 3), (b"a\nd\n", 2)])
+def test_blank_lines_never_hide_a_lost_line(tmp_path, capsys, text, count, blanks):
+    paths = saved(tmp_path, text + b"\n" * blanks, "en"), saved(tmp_path, b"A\nB\nC\nD\n", "de")
+    counts = f"{paths[0]} has {count} lines and {paths[1]} has 4"
+    if (count, blanks) == (3, 1):  # also how a last pair with an empty side looks
+        assert list(read_pairs(*paths))[-1] == ("", "D")
+        assert counts in capsys.readouterr().err
+    else:
+        with pytest.raises(InputError, match=counts):
+            list(read_pairs(*paths))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["Привет", "Привет мир", "مرحبا", "สวัสดี", "नमस्ते", "నమస్తే"])
+def test_wide_text_that_passes_for_utf8_is_refused(tmp_path, text, encoding):
+    with pytest.raises(InputError, match="/text, line 1: .*control character.* as UTF-8"):
+        list(read_lines(saved(tmp_path, text.encode(encoding))))
+
+
+def test_only_a_line_dense_in_control_characters_is_refused(tmp_path):
+    fine = b"1\t2\t3\t4\n\x1b[1mbold\x1b[0m\nend\0\0\0\0\n"
+    assert list(read_lines(saved(tmp_path, fine))) == ["1\t2\t3\t4", "\x1b[1mbold\x1b[0m", "end"]
+    assert list(read_lines(saved(tmp_path, b"\r\n" * 4))) == [""] * 4
+    with pytest.raises(InputError, match="line 4: the line is dense"):
+        list(read_lines(saved(tmp_path, fine + "Привет".encode("utf-16-le") + b"\nmore\n")))

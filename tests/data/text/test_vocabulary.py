@@ -1,5 +1,6 @@
 import io
 import itertools
+import unicodedata
 
 import pytest
 import sentencepiece
@@ -76,7 +77,9 @@ def test_other_special_ids_are_renumbered(pairs, options, added):
 def test_decoded_text_is_one_line_even_from_byte_pieces(pairs):
     options = {"byte_fallback": True, "vocab_size": 400, "normalization_rule_name": "identity"}
     vocabulary = Vocabulary(foreign(pairs, **options))
-    assert vocabulary.decode(vocabulary.encode(["dog\ncat"])[0]) == "dog cat"
+    (line_feed,) = [i for i in range(vocabulary.size) if vocabulary.spell([i]) == ["<0x0A>"]]
+    dog, cat = vocabulary.encode(["dog", "cat"])
+    assert vocabulary.decode([*dog, line_feed, *cat]) == "dog  cat"
 
 
 @pytest.mark.parametrize("content", [b"", b"<unk>\t0\n<s>\t0\n", b"\x0a\x0e\x0a\x05<unk"])
@@ -84,3 +87,25 @@ def test_another_kind_of_file_is_refused(tmp_path, content):
     (tmp_path / "words").write_bytes(content)
     with pytest.raises(InputError, match="words is not a SentencePiece model"):
         Vocabulary.load(tmp_path / "words")
+
+
+def test_characters_that_nfkc_rewrites_can_be_printed():
+    lines = ["好\uff0c好\uff01\uff08好\uff09", "5 m² … ½", "ทำ", "می\u200cروم", "\ufb01n"]
+    vocabulary = Vocabulary.train([(line, line) for line in lines], 100)
+    assert list(map(vocabulary.decode, vocabulary.encode(lines))) == lines
+
+
+@pytest.mark.parametrize("space", "\t\u00a0\u202f\u3000\u200b\x01\x7f\x9f")
+def test_nfd_and_other_spaces_give_the_clean_model_and_ids(pairs, space):
+    clean = pairs[:30]
+    other = [[unicodedata.normalize("NFD", s).replace(" ", space) for s in pair] for pair in clean]
+    vocabulary = Vocabulary.train(clean, 100)
+    assert Vocabulary.train(other, 100).model == vocabulary.model
+    assert list(map(vocabulary.encode, other)) == list(map(vocabulary.encode, clean))
+
+
+def test_a_bare_string_is_refused(pairs):
+    with pytest.raises(InputError, match="single sentence in a list"):
+        Vocabulary.train(pairs, 100).encode("A dog")
+    with pytest.raises(InputError, match="use `Vocabulary.load`"):
+        Vocabulary("pieces.model")
