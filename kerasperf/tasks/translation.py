@@ -29,6 +29,7 @@ class Translation(Task):
 
     objects = "tokens"
     data_flags = "--train_source and --train_target"
+    evaluation_settings = ("beam_size", "length_penalty")
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
