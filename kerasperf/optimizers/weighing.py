@@ -27,7 +27,8 @@ def weigh(model: Any | None, batch: Batch | None, batches: int) -> tuple[Tensor,
     weight = None
     if batch.y_pred is not None and len(keras.tree.flatten(batch.y_pred)) == 1:
         loss = only_loss(model)
-        if getattr(loss, "reduction", None) in ("sum", "none"):
+        is_summed = getattr(loss, "reduction", None) in ("sum", "none")
+        if is_summed and not hasattr(loss, "batch_weight"):  # that one has divided already
             return 1.0, 1 / batches
         weight = _denominator(loss, batch)
     if weight is None:

@@ -16,8 +16,14 @@ from kerasperf.distribute import job
 kp.init("float32", sys.argv[1])
 (total,) = job.engine().allreduce([np.full({ELEMENTS}, kp.rank() + 1, np.float32)], "sum")
 places = job.engine().gather_objects([kp.rank(), kp.local_rank()], "places")
+import keras
+start = keras.initializers.Constant(kp.rank())
+model = keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer=start)])
+kp.compile(model, keras.optimizers.SGD(0.25), "mse")
+model.fit(*kp.shard((np.ones((2, 1)), np.array([[2.0], [6.0]]))), epochs=2, verbose=0)
+weights = job.engine().gather_objects(model.get_weights()[0].item(), "weights")
 if kp.rank() == 0:
-    print(job.engine().name, places, np.unique(total))
+    print(job.engine().name, places, np.unique(total), weights)
 """
 
 
@@ -46,7 +52,7 @@ def start_with_tf_config(hosts, engine):
 
 
 @pytest.mark.parametrize("engine", jobs.ENGINES)
-def test_a_sum_crosses_the_link(engine, tmp_path):
+def test_a_job_sums_and_trains_across_the_link(engine, tmp_path):
     name = "tensorflow" if engine == "tensorflow" else "horovod"
     with two_hosts(rate="1gbit") as hosts:
         on_mpi = engine == "mpi"
@@ -60,5 +66,6 @@ def test_a_sum_crosses_the_link(engine, tmp_path):
                 jobs.kill(process)
         sent = [host.bytes_sent() for host in hosts]
     assert not any(end.returncode for end in ends), [end.stderr for end in ends]
-    assert ends[0].stdout == f"{name} [[0, 0], [1, 0]] [3.]\n"
+    # From rank 0's weight of 0, each step goes half way to the targets' mean of 4.
+    assert ends[0].stdout == f"{name} [[0, 0], [1, 0]] [3.] [3.0, 3.0]\n"
     assert all(4 * ELEMENTS <= count < 6 * ELEMENTS for count in sent)

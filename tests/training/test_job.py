@@ -156,7 +156,9 @@ def test_gradients_and_metrics_are_weighted_by_examples(results, job):
 @on([job for job, _ in TRANSLATION])
 def test_uneven_token_counts_give_the_one_worker_transformer(results, job):
     model = job_cases.transformer()
-    model.compile(kp.optimizers.LazyAdam(0.01, epsilon=1e-3), kp.models.TokenCrossentropy(0.1))
+    # Wrapped, as LazyAdam alone also moves a row that was looked up but got a zero gradient.
+    optimizer = kp.DistributedOptimizer(kp.optimizers.LazyAdam(0.01, epsilon=1e-3))
+    model.compile(optimizer, kp.models.TokenCrossentropy(0.1))
     (source, target), _ = job_cases.sentences()
     batches = [((source[rows], target[rows]), target[rows]) for rows in np.split(np.arange(24), 2)]
     losses = [model.train_on_batch(*batch) for batch in batches * 2]
