@@ -1,9 +1,9 @@
 """Finds out, from inside an optimizer, what is calling it.
 
 Keras tells an optimizer nothing about its model. Yet frozen weights must start from rank 0's,
-moving statistics must survive an overflow, per-layer float16 needs scaling and batches must count by
-their size, all under a plain `model.compile`. Every look behind the public API that this takes is in
-this file.
+moving statistics must survive an overflow, per-layer float16 needs scaling and batches must count
+by their size, all under a plain `model.compile`. Every look behind the public API that this takes
+is in this file.
 """
 
 import inspect
