@@ -130,13 +130,14 @@ def show(rows: list[dict[str, Any]]) -> None:
     for case in CASES.value:
         table = Table(*columns, "efficiency", "MB/step", title=f"{case}, link {RATE.value}")
         own = [row for row in rows if row["case"] == case]
+        alone = next((row["seconds"] for row in own if row["workers"] == 1), None)
         for row in own:
             batch, seconds = BATCH_SIZE * row["workers"], row["seconds"]
             rates = f"{row['objects'] / seconds:.0f}", f"{batch / seconds:.1f}"
             route = row["route"] if row["workers"] > 1 else ""
-            efficiency, megabytes = own[0]["seconds"] / seconds, row["bytes"] / 1e6
+            efficiency = "" if alone is None else f"{alone / seconds:.0%}"
             cells = route, str(row["workers"]), str(batch), f"{seconds:.3f}", *rates
-            table.add_row(*cells, f"{efficiency:.0%}", f"{megabytes:.2f}")
+            table.add_row(*cells, efficiency, f"{row['bytes'] / 1e6:.2f}")
         Console(width=110).print(table)
 
 

@@ -18,7 +18,7 @@ from kerasperf.runtime.precision import low_precision_weights_reason
 Tensor = Any
 # In a user's own tf.function, AutoGraph would rewrite the Python that runs while tracing.
 _as_written = tf.autograph.experimental.do_not_convert
-_OPTIONS = (
+OPTIONS = (
     "loss_scale",
     "sparse",
     "compression",
@@ -26,7 +26,6 @@ _OPTIONS = (
     "min_loss_scale",
     "max_loss_scale",
     "max_consecutive_skips",
-    "name",
 )
 
 
@@ -191,8 +190,8 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         inner = keras.saving.serialize_keras_object(self.inner_optimizer)
-        options = {option: getattr(self, option) for option in _OPTIONS}
-        return {"optimizer": inner, **options}
+        options = {option: getattr(self, option) for option in OPTIONS}
+        return {"optimizer": inner, **options, "name": self.name}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:

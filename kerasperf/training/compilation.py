@@ -5,22 +5,12 @@ from typing import Any
 import keras
 
 from kerasperf.distribute import job
-from kerasperf.optimizers.distributed import DistributedOptimizer, check_trainable
+from kerasperf.optimizers.distributed import OPTIONS, DistributedOptimizer, check_trainable
 from kerasperf.runtime.devices import current_device
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.noise import hide_fallback_line
 from kerasperf.training.job_fit import JobFit
 from kerasperf.training.steps import Steps
-
-_OPTIMIZER_OPTIONS = (
-    "loss_scale",
-    "sparse",
-    "compression",
-    "accumulation_steps",
-    "min_loss_scale",
-    "max_loss_scale",
-    "max_consecutive_skips",
-)
 
 
 def compile(
@@ -48,7 +38,7 @@ def compile(
         **options: Arguments of `DistributedOptimizer` and of `model.compile`.
     """
     check_trainable(model.trainable_weights)
-    ours = {name: options.pop(name) for name in _OPTIMIZER_OPTIONS if name in options}
+    ours = {name: options.pop(name) for name in OPTIONS if name in options}
     if not isinstance(optimizer, DistributedOptimizer):
         optimizer = DistributedOptimizer(optimizer, **ours)
     elif ours:
