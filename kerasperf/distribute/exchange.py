@@ -76,10 +76,9 @@ class Exchange:
             before, after = [share / divisor] * (len(buckets) + len(tables)), []
 
         gathers = [self._gathers(table, counts[k]) for k, table in enumerate(tables)]
-        # Both routes always run, so that no collective sits in a branch. The idle one is empty,
-        # but for one row.
+        # Both routes always run, so that no collective sits in a branch. The idle one is empty.
         reducible = buckets + [
-            table[: tf.where(gather, 1, table.shape[0])]
+            table[: tf.where(gather, 0, table.shape[0])]
             for table, gather in zip(tables, gathers, strict=True)
             if self._route == "auto"
         ]
