@@ -8,7 +8,6 @@ next, so that a machine whose speed drifts favours none of them.
 
 import dataclasses
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -23,7 +22,7 @@ from peers_models import WORKLOADS, Trial
 from rich.console import Console
 from rich.table import Table
 
-from kerasperf.runtime import cores, devices
+from kerasperf.runtime import cores, devices, memory
 from kerasperf.runtime.errors import InputError, check_choice, import_extra
 from kerasperf.runtime.precision import PRECISIONS
 
@@ -61,8 +60,7 @@ def _batch_size() -> int:
 def _run_here(peer: str, precision: str, report: Path) -> None:
     trial = Trial(precision, _batch_size(), _IMAGE.value, _WARMUP.value + _STEPS.value)
     trace = WORKLOADS[_MODEL.value].peers[peer](trial)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
+    peak = memory.peak_host_bytes()
     report.write_text(json.dumps({**dataclasses.asdict(trace), "peak": peak}))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from kerasperf.analysis.speed import CALL
 from kerasperf.callbacks.optimizer_counts import OptimizerCounts
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.step_hooks import take
 
 CountObjects = Callable[[Any], tuple[float, ...]]
 _REMEMBERED_SHAPES = 10_000
@@ -148,7 +149,7 @@ class _Tap:
     def has_batch(self) -> bool:
         if not self._ahead:
             start = time.perf_counter()
-            self._ahead = [batch for _, batch in zip([0], self._iterator, strict=False)]
+            self._ahead = take(self._iterator, 1)
             self.seconds += time.perf_counter() - start
         return bool(self._ahead)
 

@@ -16,6 +16,7 @@ from kerasperf.distribute import horovod_build
 from kerasperf.distribute.horovod_build import MissingToolError, Progress, Toolchain
 from kerasperf.distribute.launcher import launch, visible_gpus
 from kerasperf.runtime.errors import InputError, JobError
+from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
 
 __all__ = ["MissingToolError", "install_horovod"]
@@ -62,7 +63,7 @@ def install_horovod(
     toolchain = horovod_build.find_toolchain(mpi, nccl)
     key = toolchain.key()
     what = f"Horovod {horovod_build.VERSION} with {toolchain.describe()}"
-    folder = Path(cache_dir or default_cache()) / key
+    folder = Path(cache_dir or user_cache("horovod")) / key
     with _locked(folder):
         passed = _pass_mark(key)
         if passed and passed.exists() and not force:
@@ -83,10 +84,6 @@ def install_horovod(
             with contextlib.suppress(OSError):  # a read-only environment is tested each time
                 passed.touch()
     return f"{what} is installed, and passed its test on two ranks."
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kerasperf", "horovod")
 
 
 def self_test(toolchain: Toolchain) -> None:

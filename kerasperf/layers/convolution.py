@@ -9,7 +9,7 @@ from kerasperf.layers import margins, routes
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")
-class Conv2D(keras.layers.Conv2D):
+class Conv2D(margins.WithMargin, keras.layers.Conv2D):
     """`keras.layers.Conv2D`, quicker on a CPU in every precision and either data format.
 
     Grouped convolutions run Keras's own code.
@@ -24,23 +24,11 @@ class Conv2D(keras.layers.Conv2D):
         outputs = Conv2D(64, 7, strides=2, margin=3)(images)
     """
 
-    def __init__(self, *args: Any, margin: int = 0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        margins.check_margin(margin, self.padding)
-        self.margin = margin
-
     def call(self, inputs: Any) -> Any:
         inputs = margins.pad(inputs, self.margin, self.data_format)
         if not _has_cpu_route(self, inputs):
             return super().call(inputs)
         return _call_on_cpu(self, inputs)
-
-    def compute_output_shape(self, input_shape: margins.Shape) -> margins.Shape:
-        padded = margins.padded_shape(input_shape, self.margin, self.data_format)
-        return super().compute_output_shape(padded)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({"margin": self.margin} if self.margin else {})
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")

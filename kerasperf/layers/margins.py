@@ -3,11 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
 from kerasperf.runtime.errors import InputError, check_count
 
 Shape = Sequence[int | None]
+
+
+class WithMargin(keras.layers.Layer):
+    """Adds the argument `margin` to a Keras layer with 2-D windows. Its `call` does the padding."""
+
+    def __init__(self, *args: Any, margin: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_margin(margin, self.padding)
+        self.margin = margin
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return super().compute_output_shape(
+            padded_shape(input_shape, self.margin, self.data_format)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({"margin": self.margin} if self.margin else {})
 
 
 def check_margin(margin: int, padding: str) -> None:

@@ -9,7 +9,7 @@ from kerasperf.layers import margins, routes
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")
-class MaxPooling2D(keras.layers.MaxPooling2D):
+class MaxPooling2D(margins.WithMargin, keras.layers.MaxPooling2D):
     """`keras.layers.MaxPooling2D`, quick on a CPU in every precision.
 
     Args:
@@ -19,23 +19,11 @@ class MaxPooling2D(keras.layers.MaxPooling2D):
         **kwargs: As for the Keras layer.
     """
 
-    def __init__(self, *args: Any, margin: int = 0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        margins.check_margin(margin, self.padding)
-        self.margin = margin
-
     def call(self, inputs: Any) -> Any:
         inputs = margins.pad(inputs, self.margin, self.data_format, float("-inf"))
         if routes.on_cpu() and routes.takes(inputs):
             return _pool_on_cpu(self, ops.max_pool, inputs)
         return super().call(inputs)
-
-    def compute_output_shape(self, input_shape: margins.Shape) -> margins.Shape:
-        padded = margins.padded_shape(input_shape, self.margin, self.data_format)
-        return super().compute_output_shape(padded)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({"margin": self.margin} if self.margin else {})
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")

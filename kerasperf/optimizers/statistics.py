@@ -17,21 +17,19 @@ class MovingStatistics:
     update is not enough to keep them from becoming NaN.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.variables = statistics_of(model)
+    def __init__(self, variables: list[Any]) -> None:
+        self.variables = variables
         self._sizes = [spec_of(variable).shape.num_elements() for variable in self.variables]
         with tf.init_scope():
             starts = [
                 tf.fill([size], float("var" in variable.name or "std" in variable.name))
                 for variable, size in zip(self.variables, self._sizes, strict=True)
             ]
-            self._kept = tf.Variable(tf.concat([tf.zeros(0), *starts], 0), trainable=False)
+            self._kept = tf.Variable(tf.concat(starts, 0), trainable=False)
         self.remember = tf.function(self._remember, autograph=False)
 
     def settle(self, name: str) -> None:
         """Averages the statistics over the workers, or takes them back if any is not finite."""
-        if not self.variables:
-            return
         values = self._read()
         if job.size() > 1:
             values = job.engine().allreduce([values], name)[0] / job.size()
@@ -44,9 +42,8 @@ class MovingStatistics:
 
     def _remember(self) -> None:
         """Makes the present values, which a user may have loaded, those to fall back on."""
-        if self.variables:
-            values = self._read()
-            self._kept.assign(tf.where(tf.math.is_finite(values), values, self._kept))
+        values = self._read()
+        self._kept.assign(tf.where(tf.math.is_finite(values), values, self._kept))
 
     def _read(self) -> Any:
         return tf.concat([tf.reshape(tf.cast(v, tf.float32), [-1]) for v in self.variables], 0)

@@ -112,7 +112,7 @@ class Update:
             known = [] if self._statistics is None else self._statistics.variables
             changed = list(map(id, statistics)) != list(map(id, known))
             if changed:
-                self._statistics = MovingStatistics(model) if statistics else None
+                self._statistics = MovingStatistics(statistics) if statistics else None
             starts = job.size() > 1 and not self.team.started
             if eager and not (changed or starts):
                 return True

@@ -13,6 +13,7 @@ from kerasperf.analysis import record
 from kerasperf.analysis.speed import without_nan
 from kerasperf.callbacks.throughput import Throughput, share_among_workers
 from kerasperf.distribute import job
+from kerasperf.runtime.devices import current_device
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.tasks import results
@@ -191,8 +192,7 @@ class _ForwardOnly(keras.Model):
     def __init__(self, model: Any, config: RunConfig) -> None:
         super().__init__(name=model.name)
         self.timed = model
-        on_gpu = bool(tf.config.get_visible_devices("GPU"))
-        xla = on_gpu if config.xla is None else config.xla
+        xla = current_device().is_gpu if config.xla is None else config.xla
         self.compile(None, jit_compile=xla, steps_per_execution=config.steps_per_execution)
 
     def train_step(self, data: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from kerasperf.data.images import record_file
+from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
 
 CACHE_FROM_BYTES = 2**30  # anything smaller is scanned in a moment
@@ -28,8 +29,7 @@ def load_index(paths: Sequence[str]) -> np.ndarray:
         for path, status in zip(paths, stats, strict=True)
     ]
     key = hashlib.sha256(ascii((_FORMAT, state)).encode()).hexdigest()[:32]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache = Path(home, "kerasperf", "tfrecords", f"{key}.npy")
+    cache = user_cache("tfrecords") / f"{key}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(cache, allow_pickle=False)
     notice(f"indexing {paths[0]} and the rest of its split. Later runs reuse {cache}.")

@@ -23,6 +23,7 @@ from typing import BinaryIO
 
 from kerasperf.data.text.lines import STANDARD_INPUT, PathLike
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
 
 _FORMAT = 2
@@ -46,8 +47,7 @@ def file_digest(path: PathLike) -> str:
 
 def cache_folder(chosen: PathLike | None) -> Path:
     """Creates the chosen folder, or the user's cache folder, or failing that a temporary one."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(chosen) if chosen else Path(home, "kerasperf", "text")
+    folder = Path(chosen) if chosen else user_cache("text")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not chosen:
