@@ -138,9 +138,9 @@ def _stored_config(call: Call) -> RunConfig:
 def _check_task_flags(call: Call, model: str) -> None:
     """Another task's flag would be ignored, and its user would think that it had been used."""
     task = registry.entry(model).task
-    for group, owner in TASK_GROUPS.items():
+    for group, owners in TASK_GROUPS.items():
         for name in GROUPS[group].keys() & call.flags.keys():
-            if owner != task:
+            if task not in owners:
                 raise InputError(f"--{name} does not apply to {model}, whose task is {task}.")
 
 

@@ -79,6 +79,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "forward_only": Flag(SWITCH, ("benchmark",), "Time inference, not training."),
         "eval_every": Flag(WHOLE, ("train",), "Evaluate every N epochs, not only at the end."),
         "seed": Flag(WHOLE, TRAINS, "Decides weights, order and augmentation (0)."),
+        "profile_steps": Flag(TEXT, TRAINS, "A:B traces steps A to B into --results_dir, and lists the costliest ops."),
         "tensorboard": Flag(SWITCH, TRAINS, "Write TensorBoard's files in --results_dir."),
     },
     "Images": {
@@ -99,12 +100,29 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "cache_dir": Flag(TEXT, TRAINS, "Where tokenised text is kept (~/.cache/kerasperf/text)."),
         "batch_tokens": Flag(WHOLE, TRAINS, "Tokens on either side of a worker's batch, in place of --batch_size."),
         "max_length": Flag(WHOLE, TRAINS, "Pairs with more tokens on a side are dropped."),
-        "sequence_length": Flag(WHOLE, ("benchmark",), "Tokens or frames of synthetic data."),
         "sharing": Flag(Choice("all", "embeddings", "none"), TRAINS, "What one matrix serves: all (default), the two embeddings, or none."),
-        "dropout": Flag(NUMBER, TRAINS, "One rate for all of a Transformer's dropout."),
-        "beam_size": Flag(WHOLE, ("train", "evaluate", "predict"), "Hypotheses for each sentence (4); 1 is greedy search."),
         "length_penalty": Flag(NUMBER, ("train", "evaluate", "predict"), "More favours longer translations (0.6)."),
         "bleu_tokenizer": Flag(Choice("13a", "intl", "zh", "char", "none"), ("train", "evaluate"), "SacreBLEU's: 13a (default), intl, zh, char or none."),
+    },
+    "Speech": {
+        "train_manifest": Flag(TEXT, TRAINS, "A CSV, JSON Lines or JSON manifest, or a LibriSpeech folder."),
+        "eval_manifest": Flag(TEXT, ("train", "evaluate"), "Recordings to transcribe and score."),
+        "alphabet": Flag(TEXT, TRAINS, "The characters to recognise, or a file of them (a-z, space, apostrophe)."),
+        "max_duration": Flag(NUMBER, TRAINS, "Longer training clips are left out, in seconds (16.7)."),
+        "speed_perturbation": Flag(NUMBER, TRAINS, "The most by which a clip's length changes, as a share."),
+        "time_masks": Flag(WHOLE, TRAINS, "Stretches of frames hidden in each clip."),
+        "frequency_masks": Flag(WHOLE, TRAINS, "Bands hidden in each clip."),
+        "conv_layout": Flag(Choice(btfc="BTFC", bftc="BFTC", bctf="BCTF", bcft="BCFT"), TRAINS, "The axes of DeepSpeech2's convolutions: BTFC (default), BFTC, BCTF or BCFT."),
+    },
+    "Text and speech": {
+        "sequence_length": Flag(WHOLE, ("benchmark",), "Tokens or frames of synthetic data."),
+        "dropout": Flag(NUMBER, TRAINS, "One rate for all of the model's dropout."),
+        "beam_size": Flag(WHOLE, ("train", "evaluate", "predict"), "Hypotheses for each input (text 4, speech 1); 1 is greedy search."),
+    },
+    "Checkpoints": {
+        "checkpoint_every": Flag(TEXT, ("train",), "Steps between checkpoints, or a time such as 30s, 10m (default) or 2h."),
+        "keep_checkpoints": Flag(WHOLE, ("train",), "How many of the latest are kept, beside the best (3)."),
+        "max_restarts": Flag(WHOLE, ("train", "launch"), "How often a local job that lost a worker starts again (0)."),
     },
     "Optimizer": {
         "optimizer": Flag(TEXT, TRAINS, "Any Keras optimizer by name, or one of kerasperf's."),
@@ -112,6 +130,9 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "lr_schedule": Flag(Choice(*SCHEDULES), TRAINS, f"One of {', '.join(SCHEDULES)}."),
         "lr_warmup_epochs": Flag(NUMBER, TRAINS, "Epochs over which the rate rises."),
         "lr_warmup_steps": Flag(WHOLE, TRAINS, "The same, in updates."),
+        "lr_power": Flag(NUMBER, TRAINS, "The power of the polynomial schedule (2)."),
+        "end_learning_rate": Flag(NUMBER, TRAINS, "The rate at which the polynomial schedule ends (0)."),
+        "larc": Flag(NUMBER, TRAINS, "LARC's trust coefficient; 0 is off."),
         "momentum": Flag(NUMBER, TRAINS, "The momentum, or beta_1."),
         "nesterov": Flag(SWITCH, TRAINS, "Nesterov momentum."),
         "beta_2": Flag(NUMBER, TRAINS, "The decay of the squared gradient's mean."),
@@ -153,5 +174,10 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
 }
 # fmt: on
 
-TASK_GROUPS = {"Images": "classification", "Text": "translation"}
+TASK_GROUPS = {
+    "Images": ("classification",),
+    "Text": ("translation",),
+    "Speech": ("speech",),
+    "Text and speech": ("translation", "speech"),
+}
 FLAGS = {name: flag for group in GROUPS.values() for name, flag in group.items()}

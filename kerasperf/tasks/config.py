@@ -7,7 +7,7 @@ from typing import Any
 from kerasperf.runtime.errors import InputError, check_choice, check_count
 from kerasperf.runtime.precision import check_precision
 
-SCHEDULES = ("cosine", "step", "inverse_sqrt", "constant")
+SCHEDULES = ("cosine", "step", "inverse_sqrt", "polynomial", "exponential", "constant")
 # Settings of which a run has one. Giving one clears the others.
 ALTERNATIVES = (
     ("epochs", "steps"),
@@ -19,6 +19,7 @@ ALTERNATIVES = (
 PATHS = (
     *("data_dir", "results_dir"),
     *("train_source", "train_target", "eval_source", "eval_target", "vocabulary", "cache_dir"),
+    *("train_manifest", "eval_manifest"),
 )
 
 
@@ -39,6 +40,9 @@ class RunConfig:
     steps: int | None = None
     eval_every: int = 0
     forward_only: bool = False
+    checkpoint_every: str = "10m"
+    keep_checkpoints: int = 3
+    profile_steps: str | None = None
 
     optimizer: str = "SGD"
     learning_rate: float | None = None
@@ -48,6 +52,9 @@ class RunConfig:
     lr_warmup_epochs: float | None = None
     lr_warmup_steps: int | None = None
     base_warmup_epochs: float = 0.0
+    lr_power: float = 2.0
+    end_learning_rate: float = 0.0
+    larc: float | None = None
     momentum: float | None = None
     nesterov: bool | None = None
     beta_2: float | None = None
@@ -91,6 +98,16 @@ class RunConfig:
     length_penalty: float = 0.6
     bleu_tokenizer: str = "13a"
 
+    train_manifest: str | None = None
+    eval_manifest: str | None = None
+    alphabet: str | None = None
+    features: str = "jasper"
+    max_duration: float = 16.7
+    speed_perturbation: float = 0.0
+    time_masks: int = 0
+    frequency_masks: int = 0
+    conv_layout: str | None = None
+
     def __post_init__(self) -> None:
         check_precision(self.precision)
         if self.epsilon == 0:
@@ -100,7 +117,10 @@ class RunConfig:
         self._check_counts(1, *counts, "image_size")
         self._check_counts(0, "eval_every", "warmup_steps", "lr_warmup_steps", "seed")
         self._check_counts(1, "vocabulary_size", "batch_tokens", "sequence_length", "beam_size")
-        self._check_below(1, "dropout")
+        self._check_counts(0, "time_masks", "frequency_masks")
+        self._check_counts(1, "keep_checkpoints")
+        self._check_below(1, "dropout", "speed_perturbation")
+        self._check_below(math.inf, "lr_power", "end_learning_rate", "larc", "max_duration")
         self._check_below(10, "length_penalty")
         self._check_below(2**31, "seed")
         self._check_below(1, "momentum", "beta_2", "epsilon", "label_smoothing")

@@ -12,7 +12,8 @@ from kerasperf.models import registry
 from kerasperf.runtime.noise import hide_fallback_line
 from kerasperf.tasks.config import RunConfig
 
-_TASKS = {"classification": "Classification", "translation": "Translation"}  # module: class
+# Module: class.
+_TASKS = {"classification": "Classification", "translation": "Translation", "speech": "Speech"}
 
 
 @dataclasses.dataclass(frozen=True)

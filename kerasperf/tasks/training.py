@@ -26,7 +26,7 @@ from kerasperf.training.compilation import compile
 Summary = dict[str, Any]
 
 
-def train(config: RunConfig) -> Summary:
+def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
     """Trains on the user's data, saves the model, and evaluates it if there is data for that."""
     task = tasks.create(config)
     if not task.has_real_data:
@@ -34,7 +34,7 @@ def train(config: RunConfig) -> Summary:
             f"Training {config.model} needs data: give {task.data_flags}. To time it on synthetic "
             "data, use `kerasperf benchmark`."
         )
-    model, summary = _fit(task, in_epochs=True)
+    model, summary = _fit(task, callbacks, in_epochs=True)
     folder = _folder_of(config)
     if folder:  # before the evaluation, so that a fault in its data cannot lose the training
         task.save(folder)
@@ -48,12 +48,12 @@ def train(config: RunConfig) -> Summary:
     return summary
 
 
-def benchmark(config: RunConfig) -> Summary:
+def benchmark(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
     """Times training steps, or forward passes, and saves no model."""
     task = tasks.create(config)
     if not task.has_real_data:
         notice(f"timing synthetic data. To time real data, give {task.data_flags}.")
-    _, summary = _fit(task, in_epochs=False)
+    _, summary = _fit(task, callbacks, in_epochs=False)
     if folder := _folder_of(config):
         record.write_json(folder / record.SUMMARY, summary)
     return summary
@@ -93,7 +93,7 @@ def _folder_of(config: RunConfig) -> Path | None:
     return None if config.results_dir is None or job.rank() > 0 else Path(config.results_dir)
 
 
-def _fit(task: tasks.Task, *, in_epochs: bool) -> tuple[Any, Summary]:
+def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[Any, Summary]:
     config = task.config
     optimizer_class(config.optimizer)  # a mistyped name fails before the data is read
     # Hosts may mount the same files in different places.
@@ -111,7 +111,7 @@ def _fit(task: tasks.Task, *, in_epochs: bool) -> tuple[Any, Summary]:
         count_objects=data.count_objects,
         batch_size=config.batch_size if config.forward_only else None,
     )
-    callbacks = [throughput, _StopAfter(steps)]
+    callbacks = [throughput, *extra, _StopAfter(steps)]
     if in_epochs and config.eval_every and task.has_evaluation_data:
         callbacks.insert(0, _Evaluate(task))
     if config.forward_only:
