@@ -53,7 +53,8 @@ class Text(flags.ArgumentParser):
 TEXT, WHOLE, NUMBER = Text(), flags.IntegerParser(), flags.FloatParser()
 SWITCH = flags.BooleanParser()
 
-TRAINS = ("train", "benchmark")
+TIMES = ("benchmark", "tune")
+TRAINS = ("train", *TIMES)
 SCORES = (*TRAINS, "evaluate")
 RUNS = (*SCORES, "predict")
 JOBS = (*SCORES, "launch")
@@ -70,13 +71,14 @@ class Flag:
 GROUPS: Mapping[str, Mapping[str, Flag]] = {
     "Run": {
         "model": Flag(Choice(*names()), RUNS, f"One of {', '.join(names())}."),
-        "results_dir": Flag(TEXT, RUNS, "The folder of the run's record and model."),
+        "results_dir": Flag(TEXT, (*RUNS, "export"), "The folder of the run's record and model."),
         "input": Flag(TEXT, ("predict",), "The file or folder to predict. Text comes from standard input by default."),
+        "output": Flag(TEXT, ("tune", "report", "export"), "Where to write: tune's flagfile, report's page or export's folder."),
         "batch_size": Flag(WHOLE, RUNS, "Examples in a step, on each worker."),
         "epochs": Flag(WHOLE, TRAINS, "Passes over the data."),
         "steps": Flag(WHOLE, TRAINS, "Steps in all, in place of --epochs."),
         "warmup_steps": Flag(WHOLE, TRAINS, "The first steps, which are not timed (3)."),
-        "forward_only": Flag(SWITCH, ("benchmark",), "Time inference, not training."),
+        "forward_only": Flag(SWITCH, TIMES, "Time inference, not training."),
         "eval_every": Flag(WHOLE, ("train",), "Evaluate every N epochs, not only at the end."),
         "seed": Flag(WHOLE, TRAINS, "Decides weights, order and augmentation (0)."),
         "profile_steps": Flag(TEXT, TRAINS, "A:B traces steps A to B into --results_dir, and lists the costliest ops."),
@@ -115,7 +117,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "conv_layout": Flag(Choice(btfc="BTFC", bftc="BFTC", bctf="BCTF", bcft="BCFT"), TRAINS, "The axes of DeepSpeech2's convolutions: BTFC (default), BFTC, BCTF or BCFT."),
     },
     "Text and speech": {
-        "sequence_length": Flag(WHOLE, ("benchmark",), "Tokens or frames of synthetic data."),
+        "sequence_length": Flag(WHOLE, TIMES, "Tokens or frames of synthetic data."),
         "dropout": Flag(NUMBER, TRAINS, "One rate for all of the model's dropout."),
         "beam_size": Flag(WHOLE, ("train", "evaluate", "predict"), "Hypotheses for each input (text 4, speech 1); 1 is greedy search."),
     },
@@ -123,6 +125,12 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "checkpoint_every": Flag(TEXT, ("train",), "Steps between checkpoints, or a time such as 30s, 10m (default) or 2h."),
         "keep_checkpoints": Flag(WHOLE, ("train",), "How many of the latest are kept, beside the best (3)."),
         "max_restarts": Flag(WHOLE, ("train", "launch"), "How often a local job that lost a worker starts again (0)."),
+    },
+    "Measuring": {
+        "parts": Flag(SWITCH, ("benchmark",), "Also time the input pipeline alone, and the model on synthetic data."),
+        "time_budget": Flag(NUMBER, ("tune",), "Seconds for the whole search (600)."),
+        "search": Flag(TEXT, ("tune",), "What else may change, though it changes the maths: batch_size, precision."),
+        "threshold": Flag(NUMBER, ("compare",), "The share of speed whose loss is a regression (0.05)."),
     },
     "Optimizer": {
         "optimizer": Flag(TEXT, TRAINS, "Any Keras optimizer by name, or one of kerasperf's."),
