@@ -27,6 +27,7 @@ class Classification(Task):
 
     objects = "images"
     data_flags = "--data_dir"
+    quality = ("top1", "max")
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
@@ -47,7 +48,7 @@ class Classification(Task):
     def has_real_data(self) -> bool:
         return self.config.data_dir is not None
 
-    def training_data(self) -> TrainingData:
+    def training_data(self, first_step: int = 0) -> TrainingData:
         config = self.config
         if config.data_dir is None:
             dataset = images.synthetic_images(
@@ -63,11 +64,17 @@ class Classification(Task):
         self._class_names = self._data.class_names
         if self._data.train is None:
             raise InputError(f"{config.data_dir} has no train/ folder and no train-* records.")
-        job.require_same("data", {"images": len(self._data.train), "classes": self._class_names})
+        identity = {"images": len(self._data.train), "classes": self._class_names}
+        job.require_same("data", identity)
         batches = self._data.train.for_training(
-            self._transform, self._batch_size, seed=config.seed, mixup=config.mixup, **self._share()
+            self._transform,
+            self._batch_size,
+            seed=config.seed,
+            mixup=config.mixup,
+            start_step=first_step,
+            **self._share(),
         )
-        return TrainingData(batches.dataset, batches.steps_per_epoch)
+        return TrainingData(batches.dataset, batches.steps_per_epoch, identity=identity)
 
     def create_model(self) -> Any:
         return models.create(

@@ -24,11 +24,14 @@ class TrainingData:
         dataset: An endless `tf.data.Dataset` of batches.
         steps_per_epoch: The same on all workers; None for synthetic data.
         count_objects: As for `Throughput`, where a sample is not the object that is counted.
+        identity: JSON values that change with the data's content, but not with its place or the
+            number of workers. A run is not resumed on data for which they differ.
     """
 
     dataset: Any
     steps_per_epoch: int | None
     count_objects: CountObjects | None = None
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Task(abc.ABC):
@@ -42,11 +45,13 @@ class Task(abc.ABC):
         objects: What `objects_per_second` counts, in the plural.
         data_flags: The flags that give training data, for messages.
         evaluation_settings: The settings, beside the data, that an evaluation's result depends on.
+        quality: The metric of `evaluate` that picks the best checkpoint, and "max" or "min".
     """
 
     objects: ClassVar[str]
     data_flags: ClassVar[str]
     evaluation_settings: ClassVar[tuple[str, ...]] = ()
+    quality: ClassVar[tuple[str, str]]
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
@@ -58,8 +63,12 @@ class Task(abc.ABC):
         """Whether the user gave training data."""
 
     @abc.abstractmethod
-    def training_data(self) -> TrainingData:
-        """Opens the user's data, or makes synthetic data if there is none."""
+    def training_data(self, first_step: int = 0) -> TrainingData:
+        """Opens the user's data, or makes synthetic data if there is none.
+
+        The dataset begins at batch `first_step`, counted over all epochs, and reads none before
+        it. A run may call this twice.
+        """
 
     @abc.abstractmethod
     def create_model(self) -> Any:

@@ -30,6 +30,7 @@ class Translation(Task):
     objects = "tokens"
     data_flags = "--train_source and --train_target"
     evaluation_settings = ("beam_size", "length_penalty")
+    quality = ("bleu", "max")
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
@@ -55,7 +56,7 @@ class Translation(Task):
     def has_real_data(self) -> bool:
         return self.config.train_source is not None
 
-    def training_data(self) -> TrainingData:
+    def training_data(self, first_step: int = 0) -> TrainingData:
         config = self.config
         if config.vocabulary is not None:
             self._use(text.Vocabulary.load(config.vocabulary))
@@ -75,7 +76,8 @@ class Translation(Task):
             cache_dir=config.cache_dir,
         )
         self._use(self._corpus.vocabulary)
-        job.require_same("data", {"text and vocabulary": self._corpus.digest})
+        identity = {"text and vocabulary": self._corpus.digest}
+        job.require_same("data", identity)
         batches = text.TextBatches(
             self._corpus,
             batch_tokens=config.batch_tokens,
@@ -83,7 +85,8 @@ class Translation(Task):
             seed=config.seed,
             accumulation_steps=config.accumulation_steps,
         )
-        return TrainingData(batches.dataset(), batches.steps_per_epoch, count_tokens)
+        dataset = batches.dataset(first_step)
+        return TrainingData(dataset, batches.steps_per_epoch, count_tokens, identity)
 
     def create_model(self) -> Any:
         config = self.config
