@@ -71,7 +71,7 @@ class Flag:
 GROUPS: Mapping[str, Mapping[str, Flag]] = {
     "Run": {
         "model": Flag(Choice(*names()), RUNS, f"One of {', '.join(names())}."),
-        "results_dir": Flag(TEXT, (*RUNS, "export"), "The folder of the run's record and model."),
+        "results_dir": Flag(TEXT, (*RUNS, "export", "compare"), "The folder of the run's record and model."),
         "input": Flag(TEXT, ("predict",), "The file or folder to predict. Text comes from standard input by default."),
         "output": Flag(TEXT, ("tune", "report", "export"), "Where to write: tune's flagfile, report's page or export's folder."),
         "batch_size": Flag(WHOLE, RUNS, "Examples in a step, on each worker."),
@@ -127,7 +127,8 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "max_restarts": Flag(WHOLE, ("train", "launch"), "How often a local job that lost a worker starts again (0)."),
     },
     "Measuring": {
-        "parts": Flag(SWITCH, ("benchmark",), "Also time the input pipeline alone, and the model on synthetic data."),
+        "parts": Flag(SWITCH, ("benchmark",), "Also time the input pipeline alone and the model alone, in turns. Needs data."),
+        "repeats": Flag(WHOLE, ("benchmark", "compare"), "Runs to make, each in a new process and a numbered folder of --results_dir (compare: 5)."),
         "time_budget": Flag(NUMBER, ("tune",), "Seconds for the whole search (600)."),
         "search": Flag(TEXT, ("tune",), "What else may change, though it changes the maths: batch_size, precision."),
         "threshold": Flag(NUMBER, ("compare",), "The share of speed whose loss is a regression (0.05)."),

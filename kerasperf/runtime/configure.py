@@ -50,19 +50,21 @@ def configure(
     with noise.quiet_start() if hide else contextlib.nullcontext():
         import keras
 
-        try:
-            device = devices.claim_device(local_rank, local_size)
-        except RuntimeError as error:
-            if "initialized" not in str(error):
-                raise
-            device = devices.current_device()
-            too_late.append("one GPU a worker, memory growth and private GPU threads")
+        on_tensorflow = keras.config.backend() == "tensorflow"
+        device = (
+            _claim_device(local_rank, local_size, too_late)
+            if on_tensorflow
+            else devices.current_device()
+        )
     if hide:
         del os.environ["TF_CPP_MIN_LOG_LEVEL"]  # so that child processes decide for themselves
     if allocator and not device.is_gpu and not tuned:
         tuned = tune_allocator(worker_cores)
 
-    plan = _apply_threads(worker_cores, device, threads, too_late)
+    if on_tensorflow:
+        plan = _apply_threads(worker_cores, device, threads, too_late)
+    else:  # these settings are TensorFlow's
+        plan, onednn, too_late = ThreadPlan(0, 0, worker_cores, 0), False, []
     keras.config.set_dtype_policy(precision)
     if too_late:
         notice(
@@ -76,12 +78,22 @@ def configure(
         worker_cores=worker_cores,
         threads=plan,
         onednn=onednn,
-        xla=device.is_gpu,
+        xla=device.is_gpu or keras.config.backend() == "jax",
         allocator=tuned,
         variables=_steering_variables(),
         too_late=tuple(too_late),
         verbose=not hide,
     )
+
+
+def _claim_device(local_rank: int, local_size: int, too_late: list[str]) -> devices.Device:
+    try:
+        return devices.claim_device(local_rank, local_size)
+    except RuntimeError as error:
+        if "initialized" not in str(error):
+            raise
+        too_late.append("one GPU a worker, memory growth and private GPU threads")
+        return devices.current_device()
 
 
 def _may_have_gpu() -> bool:

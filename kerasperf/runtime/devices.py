@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,13 @@ def describe_cpu(cpuinfo: Path = Path("/proc/cpuinfo")) -> Device:
 
 
 def current_device() -> Device:
-    """The device that TensorFlow places ops on, with or without `kp.init`."""
+    """The device that Keras's backend places ops on, with or without `kp.init`."""
+    import keras
+
+    if keras.config.backend() == "jax":
+        return _describe_jax_device()
+    if keras.config.backend() != "tensorflow":
+        return describe_cpu()
     import tensorflow as tf
 
     gpus = tf.config.get_visible_devices("GPU")
@@ -92,10 +99,25 @@ def _describe_gpu(gpu: Any) -> Device:
     import tensorflow as tf
 
     details = tf.config.experimental.get_device_details(gpu)
-    capability = details.get("compute_capability")  # NVIDIA only; others are assumed able
-    fast = tuple(
+    fast = _fast_dtypes(details.get("compute_capability"))
+    return Device("GPU", details.get("device_name", gpu.name), fast, int(gpu.name.split(":")[-1]))
+
+
+def _describe_jax_device() -> Device:
+    import jax
+
+    device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return describe_cpu()
+    version = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
+    fast = _fast_dtypes(version and tuple(map(int, version.groups())))
+    return Device("GPU", device.device_kind, fast, device.id)
+
+
+def _fast_dtypes(capability: Any) -> tuple[str, ...]:
+    """Only NVIDIA's GPUs have a compute capability. Others are assumed able."""
+    return tuple(
         dtype
         for dtype, first in _COMPUTE_CAPABILITY.items()
         if capability is None or tuple(capability) >= first
     )
-    return Device("GPU", details.get("device_name", gpu.name), fast, int(gpu.name.split(":")[-1]))
