@@ -7,11 +7,13 @@ from typing import Any
 
 from kerasperf.analysis.speed import without_nan
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import written_whole
 
 FORMAT = 1
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 MODEL = "model.keras"
+CHECKPOINTS = "checkpoints"
 MAX_JSON_BYTES = 64 * 2**20
 
 
@@ -22,12 +24,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
     """Writes a stored file, with its format version. A reader sees all of it or none."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with written_whole(path) as partial:
         partial.write_text(to_json({"format": FORMAT, **value}, indent=2) + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -42,15 +40,20 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}.") from error
+    check_format(path, value, FORMAT)
+    return value
+
+
+def check_format(path: Path, value: Any, newest: int) -> None:
+    """Refuses the content of a stored file unless its format version is at most `newest`."""
     version = value.get("format") if isinstance(value, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path}: kerasperf did not write this; it has no format version.")
-    if version > FORMAT:
+    if version > newest:
         raise InputError(
-            f"{path}: it has format {version}, and this kerasperf reads up to {FORMAT}. "
+            f"{path}: it has format {version}, and this kerasperf reads up to {newest}. "
             "Upgrade kerasperf."
         )
-    return value
 
 
 def read_summary(results_dir: str | os.PathLike[str]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from kerasperf.tasks import presets, results
 from kerasperf.tasks.config import RunConfig
 from kerasperf.training.initialization import init
 
+Run = Callable[[RunConfig], dict[str, Any]]
 BENCHMARK_STEPS = 20
 _SETTINGS = {field.name for field in dataclasses.fields(RunConfig)}
 INIT_ARGUMENTS = set(inspect.signature(init).parameters) - {"precision"}
@@ -31,12 +33,18 @@ class Call:
         flags: The values that were given, on the command line or in flagfiles.
         rest: The arguments after the flags.
         typed: All its arguments, as they were typed.
+        callbacks: Makes further callbacks, once TensorFlow has started.
+        relaunch: The arguments that workers get, if not the command and `typed`.
+        finished: Gets the summary on every rank, after the table is printed.
     """
 
     command: str
     flags: dict[str, Any]
     rest: list[str]
     typed: list[str]
+    callbacks: Callable[[], Sequence[Any]] = tuple
+    relaunch: list[str] | None = None
+    finished: Callable[[dict[str, Any]], None] | None = None
 
 
 def train(call: Call) -> int:
@@ -50,9 +58,9 @@ def train(call: Call) -> int:
     return _fit(call, {})
 
 
-def benchmark(call: Call) -> int:
+def benchmark(call: Call, run: Run | None = None) -> int:
     steps = BENCHMARK_STEPS + call.flags.get("warmup_steps", RunConfig.warmup_steps)
-    return _fit(call, {} if {"epochs", "steps"} & set(call.flags) else {"steps": steps})
+    return _fit(call, {} if {"epochs", "steps"} & set(call.flags) else {"steps": steps}, run)
 
 
 def evaluate(call: Call) -> int:
@@ -62,8 +70,8 @@ def evaluate(call: Call) -> int:
     _join(call, config)
     from kerasperf.tasks import stored
 
-    _print_table(output.metric_rows(stored.evaluate(config)))
-    return 0
+    metrics = stored.evaluate(config)
+    return _finish(call, {"metrics": metrics}, output.table(output.metric_rows(metrics)))
 
 
 def predict(call: Call) -> int:
@@ -96,13 +104,14 @@ def install_horovod(call: Call) -> int:
     return 0
 
 
-def _fit(call: Call, defaults: dict[str, Any]) -> int:
+def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
     if "model" not in call.flags:
         raise InputError(f"Give --model. `kerasperf {call.command} --help` lists the models.")
     _check_task_flags(call, call.flags["model"])
     config = presets.configure(**defaults, **_settings_in(call))
-    if config.tensorboard and config.results_dir is None:
-        raise InputError("--tensorboard needs a --results_dir to write to.")
+    for name in ("tensorboard", "profile_steps"):
+        if getattr(config, name) and config.results_dir is None:
+            raise InputError(f"--{name} needs a --results_dir to write to.")
     if config.results_dir is not None and not job.in_job():
         results.check_unused(Path(config.results_dir))
     if _starts_workers(call):
@@ -110,9 +119,9 @@ def _fit(call: Call, defaults: dict[str, Any]) -> int:
     _join(call, config)
     from kerasperf.tasks import training
 
-    run = training.train if call.command == "train" else training.benchmark
-    _print_table(output.run_rows(run(config)))
-    return 0
+    usual = training.train if call.command == "train" else training.benchmark
+    summary = run(config) if run else usual(config, call.callbacks())
+    return _finish(call, summary, output.run_text(summary))
 
 
 def _stored_config(call: Call) -> RunConfig:
@@ -158,7 +167,7 @@ def _start_workers(call: Call, config: RunConfig) -> int:
     downloads = "pretrained" in call.flags and not os.path.isdir(str(config.pretrained))
     options = {name: call.flags[name] for name in ("engine", "timeout") if name in call.flags}
     return launcher.launch(
-        [sys.executable, "-m", "kerasperf", call.command, *call.typed],
+        [sys.executable, "-m", "kerasperf", *(call.relaunch or [call.command, *call.typed])],
         call.flags["workers"],
         isolate=call.flags.get("isolate", not downloads),
         **options,
@@ -174,6 +183,9 @@ def _join(call: Call, config: RunConfig) -> None:
         )
 
 
-def _print_table(rows: dict[str, str]) -> None:
+def _finish(call: Call, summary: dict[str, Any], text: str) -> int:
     if job.rank() == 0:
-        print(output.table(rows), flush=True)
+        print(text, flush=True)
+    if call.finished:
+        call.finished(summary)
+    return 0

@@ -1,7 +1,6 @@
 """`kerasperf install-horovod`: builds Horovod once, installs it, and tests it on two ranks."""
 
 import contextlib
-import fcntl
 import importlib
 import importlib.metadata
 import os
@@ -16,6 +15,7 @@ from kerasperf.distribute import horovod_build
 from kerasperf.distribute.horovod_build import MissingToolError, Progress, Toolchain
 from kerasperf.distribute.launcher import launch, visible_gpus
 from kerasperf.runtime.errors import InputError, JobError
+from kerasperf.runtime.files import locked
 from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
 
@@ -140,19 +140,15 @@ def _pass_mark(key: str) -> Path | None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("w")
-    except OSError as error:
-        raise InputError(f"Cannot write to the cache {folder}: {error.strerror}.") from error
-    with lock:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder / "lock", wait=False))
         except BlockingIOError:
             notice("waiting for another `install-horovod` to finish.")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        except OSError:
-            pass  # some network file systems have no locks
+            stack.enter_context(locked(folder / "lock"))
+        except OSError as error:
+            raise InputError(f"Cannot write to the cache {folder}: {error.strerror}.") from error
         yield
 
 

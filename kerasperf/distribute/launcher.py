@@ -17,8 +17,10 @@ from kerasperf.distribute import supervisor, variables
 from kerasperf.runtime.cores import cores_per_worker
 from kerasperf.runtime.devices import has_nvidia_driver
 from kerasperf.runtime.errors import InputError, check_choice, check_count
+from kerasperf.runtime.notices import notice
 
 MOST_WORKERS = 256
+_BAD_INPUT = 2
 _SUPERVISE = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from kerasperf.distribute.supervisor import main; sys.exit(main(*sys.argv[2:]))"
@@ -33,6 +35,7 @@ def launch(
     isolate: bool = False,
     timeout: float | None = None,
     all_output: bool = False,
+    max_restarts: int = 0,
 ) -> int:
     """Runs `command` once for each worker, and returns the job's exit code.
 
@@ -46,12 +49,15 @@ def launch(
         isolate: Whether to cut the job off from every network, where the system allows.
         timeout: The seconds that a rank waits for the others, unless `kp.init` is given some.
         all_output: Whether to show every line of the other ranks too, after "[rank N]".
+        max_restarts: How often to run the job again after it fails. It is not run again after
+            exit code 2, which means bad input, or after a signal to this process.
 
     Returns:
         0; the exit code of the first rank to fail, or 1 if a signal killed it; or 128 plus the
         number of a signal that ended this process's job.
     """
     check_count("workers", workers)
+    check_count("max_restarts", max_restarts, 0)
     if workers > MOST_WORKERS:
         raise InputError(
             f"`workers` must be at most {MOST_WORKERS} on one host. Received: {workers}."
@@ -69,6 +75,17 @@ def launch(
     own = [{**shared, **share} for share in divide_host(workers)]
     plan = supervisor.Plan([os.fspath(word) for word in command], own, isolate, all_output)
 
+    for restart in range(max_restarts + 1):
+        if restart:
+            notice(f"starting the job again (restart {restart} of {max_restarts}).")
+        code, was_signalled = _supervise(plan)
+        if code in (0, _BAD_INPUT) or was_signalled:
+            break
+    return code
+
+
+def _supervise(plan: supervisor.Plan) -> tuple[int, bool]:
+    """Runs the job once. Returns its exit code, and whether this process was asked to stop."""
     # The supervisor does the work. It sees this pipe close even if this process is killed.
     reader, writer = os.pipe()
     # The package's folder may be on the path of this process alone.
@@ -76,13 +93,13 @@ def launch(
     program += [str(reader), json.dumps(dataclasses.asdict(plan))]
     sys.stdout.flush()
     sys.stderr.flush()
-    with open(writer, "wb", buffering=0), _passing_signals(writer):
+    with open(writer, "wb", buffering=0), _passing_signals(writer) as signals:
         try:
             process = subprocess.Popen(program, pass_fds=[reader])
         finally:
             os.close(reader)
         code = process.wait()
-    return code if code >= 0 else 128 - code
+    return (code if code >= 0 else 128 - code), bool(signals)
 
 
 def divide_host(workers: int) -> list[dict[str, str]]:
@@ -119,8 +136,11 @@ def visible_gpus() -> list[str]:
 
 
 @contextlib.contextmanager
-def _passing_signals(pipe: int) -> Iterator[None]:
+def _passing_signals(pipe: int) -> Iterator[list[int]]:
+    passed: list[int] = []
+
     def pass_on(number: int, frame: object) -> None:
+        passed.append(number)
         with contextlib.suppress(OSError):
             os.write(pipe, bytes([number]))
 
@@ -129,7 +149,7 @@ def _passing_signals(pipe: int) -> Iterator[None]:
     )
     previous = {number: signal.signal(number, pass_on) for number in numbers}
     try:
-        yield
+        yield passed
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -2,10 +2,11 @@
 
 import functools
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from kerasperf.runtime.files import written_whole
 
 
 def make_saves_atomic(model: Any) -> None:
@@ -25,13 +26,8 @@ def _atomic(save: Callable[..., Any]) -> Callable[..., Any]:
         plain = all(arguments[:1]) and len(arguments) <= 1 and options in ({}, {"overwrite": True})
         if not (is_one_local_file and plain):
             return save(filepath, *arguments, **options)
-        path = Path(filepath).resolve()
-        partial = path.with_name(f".{uuid.uuid4().hex[:8]}-{Path(filepath).name}")
-        try:
+        with written_whole(Path(filepath).resolve(), named=Path(filepath).name) as partial:
             save(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
         return None
 
     return save_atomically

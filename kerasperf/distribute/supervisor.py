@@ -48,6 +48,11 @@ def stop_signals() -> list[signal.Signals]:
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
+def die_with_parent() -> None:
+    """Has the system kill this process when its parent ends."""
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
 class Supervisor:
     """Runs one job. `launcher` is a pipe that brings the launcher's signals, a byte each."""
 
@@ -91,7 +96,7 @@ class Supervisor:
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
+                preexec_fn=die_with_parent,
             )
         self._workers.append(worker)
 

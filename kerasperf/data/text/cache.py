@@ -6,23 +6,20 @@ hosts, each host builds the same bytes, and either copy may stay.
 """
 
 import atexit
-import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import shutil
 import stat
 import tempfile
-import time
-import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 from kerasperf.data.text.lines import STANDARD_INPUT, PathLike
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import locked, remove_partials, written_whole
 from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
 
@@ -74,7 +71,7 @@ def open_entry(
     try:
         entry = _open_if_sound(path)
         if entry is None:
-            with _locked(folder / f"{key}.lock"):
+            with locked(folder / f"{key}.lock"):
                 entry = _open_if_sound(path) or _write(path, build)
     except OSError as error:
         raise InputError(
@@ -101,27 +98,11 @@ def _open_if_sound(path: Path) -> BinaryIO | None:
 
 
 def _write(path: Path, build: Callable[[], Iterable[bytes]]) -> BinaryIO:
-    for other in path.parent.glob("*.partial"):
-        with contextlib.suppress(OSError):
-            if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
-                other.unlink()
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            check = 0
-            for block in build():
-                file.write(block)
-                check = zlib.crc32(block, check)
-            file.write(check.to_bytes(_CHECK_BYTES))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    remove_partials(path.parent, idle_seconds=_ABANDONED_SECONDS)
+    with written_whole(path) as partial, partial.open("xb") as file:
+        check = 0
+        for block in build():
+            file.write(block)
+            check = zlib.crc32(block, check)
+        file.write(check.to_bytes(_CHECK_BYTES))
     return path.open("rb")
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # some file systems have no locks
-            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        yield

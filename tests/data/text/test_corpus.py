@@ -78,7 +78,7 @@ def test_workers_that_start_together_build_once(files, pairs, passes):
 
 
 def test_hosts_without_a_shared_lock_each_get_a_whole_entry(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)
     both_writing = threading.Barrier(2, timeout=30)
 
     def build():
