@@ -10,11 +10,25 @@ from kerasperf.models.registry import create, names
 from kerasperf.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from kerasperf.models.ctc import CTCLoss, ctc_decode
     from kerasperf.models.decoding import BeamSearch
     from kerasperf.models.transformer_loss import TokenCrossentropy
 
-__all__ = ["BeamSearch", "TokenCrossentropy", "create", "names", "pretrained"]
+__all__ = [
+    "BeamSearch",
+    "CTCLoss",
+    "TokenCrossentropy",
+    "create",
+    "ctc_decode",
+    "names",
+    "pretrained",
+]
 
 __getattr__, _ = lazy_exports(
-    __name__, {"decoding": ["BeamSearch"], "transformer_loss": ["TokenCrossentropy"]}
+    __name__,
+    {
+        "ctc": ["CTCLoss", "ctc_decode"],
+        "decoding": ["BeamSearch"],
+        "transformer_loss": ["TokenCrossentropy"],
+    },
 )

@@ -54,6 +54,23 @@ def _transformer(parameters: int, vocabulary_size: int, dropout: float, **shape:
     return Entry("transformer.Transformer", "translation", parameters, defaults, shape)
 
 
+def _speech(builder: str, parameters: int, features: int, **shape: Any) -> Entry:
+    defaults = {"classes": 29, "features": features, "width": 1.0, "dropout": None}
+    if builder == _DEEPSPEECH:
+        defaults["conv_layout"] = "BTFC"
+    return Entry(builder, "speech", parameters, defaults, shape)
+
+
+def _time_blocks(copies: int, repeats: int) -> tuple[tuple[Any, ...], ...]:
+    """Each block's window, channels, dropout, repeats and dilation."""
+    body = ((11, 256, 0.2), (13, 384, 0.2), (17, 512, 0.2), (21, 640, 0.3), (25, 768, 0.3))
+    repeated = [(*block, repeats) for block in body for _ in range(copies)]
+    return ((11, 256, 0.2), *repeated, (29, 896, 0.4, 1, 2), (1, 1024, 0.4))
+
+
+_JASPER, _DEEPSPEECH = "jasper.Jasper", "deepspeech.DeepSpeech2"
+_TINY_BLOCKS = ((11, 96, 0.2), (11, 96, 0.2, 2), (13, 96, 0.2, 2), (1, 192, 0.2))
+
 MODELS: Mapping[str, Entry] = {
     "resnet20": _classifier("resnet.cifar_resnet", 272_474, 32, classes=10, depths=(3, 3, 3)),
     "resnet50": _classifier("resnet.resnet", 25_557_032, 224, depths=(3, 4, 6, 3)),
@@ -69,6 +86,13 @@ MODELS: Mapping[str, Entry] = {
     "transformer_big": _transformer(
         209_842_176, 32768, 0.3, width=1024, hidden_width=4096, heads=16, depth=6
     ),
+    "jasper_tiny": _speech(_JASPER, 563_549, 64, blocks=_TINY_BLOCKS),
+    "jasper10x5": _speech(_JASPER, 332_632_349, 64, blocks=_time_blocks(2, 5)),
+    "wave2letter_plus": _speech(
+        _JASPER, 106_496_285, 64, blocks=_time_blocks(1, 3), residuals=False, relu_cap=20.0
+    ),
+    "deepspeech2_small": _speech(_DEEPSPEECH, 9_993_469, 96, depth=2, units=512),
+    "deepspeech2_large": _speech(_DEEPSPEECH, 58_971_133, 160, depth=5, units=800),
 }
 
 
@@ -86,14 +110,17 @@ def entry(name: str) -> Entry:
 def create(name: str, **overrides: Any) -> "keras.Model":
     """Builds model `name` under the global dtype policy.
 
-    An image model takes normalised RGB images and returns float32 logits.
+    An image model takes normalised RGB images and returns float32 logits. A speech model takes
+    `(features, frames)` and returns float32 logits for `CTCLoss` and `ctc_decode`.
 
     Args:
         name: One of `names()`.
         **overrides: For an image model: `classes`; `image_size`, the side of its square input;
             `data_format`, "channels_last" or "channels_first"; and `pretrained`, a Hugging Face
             Hub name or a folder with published weights. For a `Transformer`: `vocabulary_size`,
-            `sharing`, `dropout`, `attention_dropout` and `relu_dropout`.
+            `sharing`, `dropout`, `attention_dropout` and `relu_dropout`. For a speech model:
+            `classes`, with the blank; `features` in a frame; `width`, a factor on its channels;
+            `dropout`; and for DeepSpeech2 `conv_layout`.
 
     Raises:
         InputError: The name or an override is unknown, or a value does not suit the model.

@@ -32,6 +32,9 @@ _WMT = {
     "label_smoothing": 0.1,
 }
 
+_SPEECH = {"beam_size": 1, "lr_schedule": "polynomial"}
+_DEEPSPEECH = {**_SPEECH, "weight_decay": 5e-4, "speed_perturbation": 0.05}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "resnet20": {
         "batch_size": 64,
@@ -64,11 +67,71 @@ PRESETS: dict[str, dict[str, Any]] = {
     # The peak of 2 * width**-0.5 * min(step * 8000**-1.5, step**-0.5).
     "transformer_base": {**_WMT, "base_learning_rate": 2 * (512 * 8000) ** -0.5},
     "transformer_big": {**_WMT, "base_learning_rate": 2 * (1024 * 8000) ** -0.5},
+    "jasper_tiny": {
+        **_SPEECH,
+        "batch_size": 32,
+        "epochs": 10,
+        "optimizer": "AdamW",
+        "base_learning_rate": 3e-3,
+        "lr_schedule": "cosine",
+        "base_warmup_epochs": 1,
+        "weight_decay": 0.01,
+        "clip_norm": 5.0,
+        "speed_perturbation": 0.1,
+    },
+    "jasper10x5": {
+        **_SPEECH,
+        "batch_size": 32,
+        "epochs": 400,
+        "optimizer": "NovoGrad",
+        "base_learning_rate": 0.02,
+        "end_learning_rate": 1e-5,
+        "momentum": 0.95,
+        "beta_2": 0.98,
+        "epsilon": 1e-8,
+        "larc": 0.001,
+        "weight_decay": 0.001,
+        "speed_perturbation": 0.1,
+        "time_masks": 2,
+        "frequency_masks": 2,
+    },
+    "wave2letter_plus": {
+        **_SPEECH,
+        "features": "wave2letter",
+        "batch_size": 64,
+        "epochs": 200,
+        "optimizer": "SGD",
+        "base_learning_rate": 0.05,
+        "momentum": 0.9,
+        "larc": 0.001,
+        "weight_decay": 0.001,
+    },
+    "deepspeech2_small": {
+        **_DEEPSPEECH,
+        "features": "deepspeech2_small",
+        "max_duration": 0,
+        "batch_size": 32,
+        "epochs": 12,
+        "optimizer": "Adam",
+        "base_learning_rate": 1e-4,
+        "lr_schedule": "exponential",
+    },
+    "deepspeech2_large": {
+        **_DEEPSPEECH,
+        "features": "deepspeech2_large",
+        "batch_size": 16,
+        "epochs": 50,
+        "optimizer": "SGD",
+        "base_learning_rate": 0.001,
+        "lr_power": 0.5,
+        "momentum": 0.9,
+        "larc": 0.001,
+    },
 }
 
 # These were tuned for the preset's optimizer. Another one starts from its own defaults.
 _TUNED_FOR_OPTIMIZER = (
-    *("base_learning_rate", "base_batch"),
+    *("base_learning_rate", "base_batch", "end_learning_rate", "larc"),
     *("momentum", "nesterov", "beta_2", "epsilon", "weight_decay"),
 )
 _FINE_TUNING_SHARE = 0.1  # of the preset's rate, which would undo what the weights have learnt

@@ -1,0 +1,81 @@
+"""A bidirectional GRU over padded sequences that needs no mask."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasperf.layers import routes
+
+
+class BidirectionalGRU(keras.layers.Layer):
+    """Two Keras GRUs, with their outputs joined. Padding does not reach the real frames.
+
+    Each sequence is reversed within its own length, so that both GRUs run forwards and meet the
+    padding last. A mask would do the same, but Keras's cuDNN path refuses a masked row that has
+    no frames, and on JAX a mask turns the quick path off.
+
+    Call arguments:
+        sequences: (batch, time, channels), padded at the end.
+        lengths: The real frames of each.
+    """
+
+    def __init__(self, channels: int, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.directions = [
+            keras.layers.GRU(units, return_sequences=True, dtype=self.dtype_policy, name=name)
+            for name in ("forward", "backward")
+        ]
+        for gru in self.directions:
+            with keras.name_scope(self.name):
+                gru.build((None, None, channels))
+        self.built = True
+
+    def call(self, sequences: Any, lengths: Any) -> Any:
+        both = (sequences, _reverse(sequences, lengths))
+        if routes.on_cpu():
+            forward, backward = _run_on_cpu([gru.cell for gru in self.directions], both)
+        else:
+            forward, backward = (gru(x) for gru, x in zip(self.directions, both, strict=True))
+        return ops.concatenate([forward, _reverse(backward, lengths)], axis=-1)
+
+
+def _reverse(sequences: Any, lengths: Any) -> Any:
+    """Reverses the real frames, and leaves the padding where it is."""
+    if routes.on_tensorflow():
+        import tensorflow as tf
+
+        return tf.reverse_sequence(sequences, lengths, seq_axis=1, batch_axis=0)
+    times = ops.arange(ops.shape(sequences)[1])[None]
+    sources = ops.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
+    return ops.take_along_axis(sequences, sources[..., None], axis=1)
+
+
+def _run_on_cpu(cells: list[Any], inputs: tuple[Any, Any]) -> list[Any]:
+    """Both directions in one loop, in float32, with the inputs' product taken before it.
+
+    Keras's loop multiplies a frame at a time, and in float16, for which a CPU has no quick kernel.
+    """
+    import tensorflow as tf
+
+    def stacked(tensors: Any) -> Any:
+        return tf.cast(tf.stack(tensors), tf.float32)
+
+    kernel, recurrent_kernel, bias = (
+        stacked([getattr(cell, name).value for cell in cells])
+        for name in ("kernel", "recurrent_kernel", "bias")
+    )
+    batch, time, channels = ops.shape(inputs[0])
+    units = cells[0].units
+    from_inputs = tf.matmul(tf.reshape(stacked(inputs), [2, -1, channels]), kernel) + bias[:, :1]
+    from_inputs = tf.transpose(tf.reshape(from_inputs, [2, batch, time, 3 * units]), [2, 0, 1, 3])
+    recurrent_bias = bias[:, 1:]
+
+    def step(state: Any, from_input: Any) -> Any:
+        update, reset, candidate = tf.split(from_input, 3, axis=-1)
+        own = tf.split(tf.matmul(state, recurrent_kernel) + recurrent_bias, 3, axis=-1)
+        candidate = tf.tanh(candidate + tf.sigmoid(reset + own[1]) * own[2])
+        return candidate + tf.sigmoid(update + own[0]) * (state - candidate)
+
+    states = tf.scan(step, from_inputs, tf.zeros([2, batch, units]))
+    return tf.unstack(tf.cast(tf.transpose(states, [1, 2, 0, 3]), inputs[0].dtype), 2)
