@@ -2,4 +2,4 @@
 
 from kerasperf.runtime.lazy import lazy_exports
 
-__getattr__, __dir__ = lazy_exports(__name__, {}, submodules=["images", "text"])
+__getattr__, __dir__ = lazy_exports(__name__, {}, submodules=["images", "speech", "text"])

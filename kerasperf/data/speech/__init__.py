@@ -1,0 +1,23 @@
+"""Recordings and their transcripts: a manifest in, batches of features and labels out."""
+
+from kerasperf.data.speech.alphabet import Alphabet
+from kerasperf.data.speech.augmentation import Augmentation
+from kerasperf.data.speech.batches import SpeechBatches, count_frames, synthetic_speech
+from kerasperf.data.speech.features import Features
+from kerasperf.data.speech.inference import clips_to_predict, evaluation_batches
+from kerasperf.data.speech.recordings import Recordings
+from kerasperf.data.speech.settings import load_settings, save_settings
+
+__all__ = [
+    "Alphabet",
+    "Augmentation",
+    "Features",
+    "Recordings",
+    "SpeechBatches",
+    "clips_to_predict",
+    "count_frames",
+    "evaluation_batches",
+    "load_settings",
+    "save_settings",
+    "synthetic_speech",
+]

@@ -1,0 +1,52 @@
+"""Tells a manifest's form from its content, and reads it."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from kerasperf.data.speech.audio import SUFFIXES
+from kerasperf.data.speech.entries import Entry, make_entry
+from kerasperf.data.speech.manifest_json import read_json
+from kerasperf.data.speech.manifest_table import read_table
+from kerasperf.data.speech.text_files import lines_of, open_text
+from kerasperf.data.walking import files_below
+from kerasperf.runtime.errors import InputError
+
+_CHAPTER = ".trans.txt"
+_JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([{\["\]]|$))')  # a table's title may begin with [
+
+
+def read_manifest(path: str) -> list[Entry]:
+    """The clips of a CSV, JSON Lines or JSON array file, or of a LibriSpeech folder."""
+    if os.path.isdir(path):
+        chapters = [name for name in files_below(path) if name.endswith(_CHAPTER)]
+        if not chapters:
+            raise InputError(
+                f"{path} is a folder with no *{_CHAPTER} file below it. Give a LibriSpeech "
+                "folder, or a CSV or JSON manifest."
+            )
+        entries = [entry for chapter in chapters for entry in _read_chapter(chapter)]
+    elif path.endswith(_CHAPTER):
+        entries = list(_read_chapter(path))
+    else:
+        with open_text(path) as (head, text):
+            if _JSON.match(head):
+                entries = list(read_json(text, path))
+            else:
+                entries = list(read_table(lines_of(text, path), path)) if head else []
+    if not entries:
+        raise InputError(f"{path} lists no clips.")
+    return entries
+
+
+def _read_chapter(path: str) -> Iterator[Entry]:
+    """Each line is a clip's name without its suffix, then the transcript."""
+    folder = os.path.dirname(path)
+    with open_text(path) as (_, text):
+        for number, line in enumerate(lines_of(text, path), 1):
+            if line.strip():
+                stem, *words = line.split()
+                names = (stem + suffix for suffix in SUFFIXES)
+                found = (name for name in names if os.path.exists(os.path.join(folder, name)))
+                name = next(found, f"{stem}.flac")
+                yield make_entry(path, number, {"path": name, "text": " ".join(words)})
