@@ -139,6 +139,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "lr_schedule": Flag(Choice(*SCHEDULES), TRAINS, f"One of {', '.join(SCHEDULES)}."),
         "lr_warmup_epochs": Flag(NUMBER, TRAINS, "Epochs over which the rate rises."),
         "lr_warmup_steps": Flag(WHOLE, TRAINS, "The same, in updates."),
+        "lr_decay_epochs": Flag(TEXT, TRAINS, "After which epochs the step schedule divides the rate by ten, such as 30,60,80."),
         "lr_power": Flag(NUMBER, TRAINS, "The power of the polynomial schedule (2)."),
         "end_learning_rate": Flag(NUMBER, TRAINS, "The rate at which the polynomial schedule ends (0)."),
         "larc": Flag(NUMBER, TRAINS, "LARC's trust coefficient; 0 is off."),

@@ -22,6 +22,7 @@ import psutil
 from kerasperf.runtime.cores import usable_cores
 from kerasperf.runtime.devices import has_nvidia_driver
 from kerasperf.runtime.errors import InputError, JobError
+from kerasperf.runtime.files import written_whole
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -165,8 +166,9 @@ def build_wheel(toolchain: Toolchain, folder: Path, progress: Progress) -> Path:
         variables = {**with_tools, **build_environment(toolchain)}
         pip(["wheel", "-v", *alone, "-w", scratch, str(source)], log, variables, watch)
         (built,) = work.glob("horovod-*.whl")
-        # Under its own name only when whole, so that an interrupted copy is never installed.
-        return Path(shutil.copy(built, folder / "partial")).replace(folder / built.name)
+        with written_whole(folder / built.name) as partial:
+            shutil.copy(built, partial)
+        return folder / built.name
 
 
 def unpack(archive: Path, folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any
 
 from kerasperf.runtime.errors import InputError, check_choice, check_count
@@ -53,6 +54,7 @@ class RunConfig:
     lr_warmup_steps: int | None = None
     base_warmup_epochs: float = 0.0
     lr_power: float = 2.0
+    lr_decay_epochs: str | None = None
     end_learning_rate: float = 0.0
     larc: float | None = None
     momentum: float | None = None
@@ -113,6 +115,11 @@ class RunConfig:
         if self.epsilon == 0:
             raise InputError("`epsilon` must be above 0, or a zero gradient makes its weight NaN.")
         check_choice("lr_schedule", self.lr_schedule, SCHEDULES)
+        if self.lr_decay_epochs and not re.fullmatch(r"[0-9]+(,[0-9]+)*", self.lr_decay_epochs):
+            raise InputError(
+                "`lr_decay_epochs` must be epochs such as 30,60,80. "
+                f"Received: {self.lr_decay_epochs!r}."
+            )
         counts = ["batch_size", "epochs", "steps", "accumulation_steps", "steps_per_execution"]
         self._check_counts(1, *counts, "image_size")
         self._check_counts(0, "eval_every", "warmup_steps", "lr_warmup_steps", "seed")

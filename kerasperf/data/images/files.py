@@ -118,6 +118,13 @@ def _check_file(path: str) -> None:
     pixels.check_bytes(status.st_size)
 
 
+def _size_of(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
 class FileSource:
     """A `Source` with one file an image."""
 
@@ -137,6 +144,9 @@ class FileSource:
             return Path(self._paths[index]).read_bytes()
         except OSError as error:
             raise BrokenImage(f"it cannot be read ({error.strerror})") from None
+
+    def sizes(self) -> list[int]:
+        return [_size_of(path) for path in self._paths]
 
     def locate(self, indices: tf.Tensor) -> tf.Tensor:
         return tf.gather(self._table, indices)

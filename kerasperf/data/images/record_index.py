@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from kerasperf.data.images import record_file
+from kerasperf.runtime.files import written_whole
 from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
 
@@ -45,15 +45,12 @@ def _scan(paths: Sequence[str]) -> np.ndarray:
 
 
 def _store(index: np.ndarray, cache: Path) -> None:
-    partial = cache.with_name(f"{uuid.uuid4().hex}.npy")  # other workers may be writing too
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
-        np.save(partial, index)
-        partial.replace(cache)
+        with written_whole(cache) as partial:
+            np.save(partial, index)
     except OSError as error:
         notice(
             f"the index cannot be kept in {cache.parent} ({error.strerror}), so the next run will "
             "build it again. XDG_CACHE_HOME chooses another place."
         )
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -55,6 +55,9 @@ class RecordSource:
     def read(self, index: int) -> bytes:
         return record_file.image_and_label(self._features(index))[0]
 
+    def sizes(self) -> list[int]:
+        return self._offsets.tolist()
+
     def locate(self, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         numbers, offsets = (tf.gather(column, indices) for column in self._places)
         return tf.gather(self._path_table, numbers), offsets

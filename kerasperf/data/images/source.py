@@ -14,6 +14,9 @@ class Source(Protocol):
     def read(self, index: int) -> bytes:
         """The encoded image. Raises `BrokenImage` with the cause if it cannot be read."""
 
+    def sizes(self) -> list[int]:
+        """For each example, a number that changes with its size in bytes."""
+
     def locate(self, indices: Any) -> Any:
         """Tensors, each with a row for every index, that say where the examples are."""
 

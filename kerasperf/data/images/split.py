@@ -1,6 +1,8 @@
 """One split of a data set, as batches to train or to evaluate on."""
 
+import contextlib
 import dataclasses
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 
@@ -17,6 +19,7 @@ from kerasperf.runtime.errors import InputError, check_choice, check_count
 
 # So many broken images in a row, drawn at random, show that far more than the limit are broken.
 _STAND_IN_TRIES = 100
+_FINGERPRINTED = 256
 
 Pair = tuple[tf.Tensor, tf.Tensor]
 
@@ -59,6 +62,14 @@ class ImageSplit:
 
     def __len__(self) -> int:
         return len(self._source)
+
+    def fingerprint(self) -> str:
+        """A hash of every image's label and size in bytes, and of the content of a sample."""
+        digest = hashlib.sha256(np.concatenate([self._labels, self._source.sizes()], dtype="<i8"))
+        for index in self._planned[:: len(self._planned) // _FINGERPRINTED + 1].tolist():
+            with contextlib.suppress(BrokenImage):
+                digest.update(self._source.read(index))
+        return digest.hexdigest()
 
     def for_training(
         self,
