@@ -1,0 +1,82 @@
+"""The two peers of peers.py that train with Keras's `fit`: kerasperf, and stock Keras."""
+
+import importlib.metadata
+import itertools
+import time
+from typing import Any
+
+import numpy as np
+from peers_workloads import LEARNING_RATE, MOMENTUM, SMOOTHING, Trace, Trial
+
+import kerasperf as kp
+from kerasperf.runtime import devices, memory
+
+
+def train_kerasperf(trial: Trial) -> Trace:
+    kp.init(precision=trial.precision)
+    import keras
+
+    family = trial.workload.family
+    model = kp.models.create(
+        trial.model, **({"image_size": trial.size} if family == "resnet" else {})
+    )
+    if family == "resnet":
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    else:
+        loss = kp.models.CTCLoss() if family == "speech" else kp.models.TokenCrossentropy(SMOOTHING)
+    if keras.config.backend() == "tensorflow":
+        kp.compile(model, _optimizer(trial), loss)
+    else:
+        model.compile(_optimizer(trial), loss)
+    return _fit(model, trial)
+
+
+def train_stock(trial: Trial, jit_compile: bool | str = "auto") -> Trace:
+    import keras
+    import peers_keras_models
+
+    keras.config.set_dtype_policy(trial.precision)
+    build = getattr(peers_keras_models, trial.workload.family)
+    model, loss = build(trial.size, **trial.workload.shape)
+    model.compile(_optimizer(trial), loss, jit_compile=jit_compile)
+    return _fit(model, trial)
+
+
+def _optimizer(trial: Trial) -> Any:
+    import keras
+
+    if trial.workload.optimizer == "Adam":
+        return keras.optimizers.Adam(LEARNING_RATE)
+    return keras.optimizers.SGD(LEARNING_RATE, MOMENTUM)
+
+
+def _fit(model: Any, trial: Trial) -> Trace:
+    import keras
+
+    backend = keras.config.backend()
+    trace = Trace(
+        sum(int(np.prod(weight.shape)) for weight in model.trainable_weights),
+        f"Keras {keras.__version__} on {backend} {importlib.metadata.version(backend)}",
+        devices.current_device().name,
+    )
+
+    def record(_: int, logs: dict[str, float]) -> None:
+        trace.losses.append(float(logs["loss"]))
+        trace.step_ends.append(time.time())
+
+    if backend == "tensorflow":
+        import tensorflow as tf
+
+        batches = tf.data.Dataset.from_tensors(trial.batch()).repeat()
+    else:  # kept on the device, as PyTorch's batch is
+        batch = keras.tree.map_structure(keras.ops.convert_to_tensor, trial.batch())
+        batches = (batch for _ in itertools.count())
+    model.fit(
+        batches,
+        steps_per_epoch=trial.steps,
+        callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=record)],
+        shuffle=False,
+        verbose=0,
+    )
+    trace.peak_gpu_bytes = memory.peak_gpu_bytes()
+    return trace
