@@ -7,6 +7,7 @@ import socket
 import threading
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import horovod.tensorflow as hvd
 import psutil
@@ -18,6 +19,7 @@ from kerasperf.distribute.engine import Tensor
 from kerasperf.distribute.graph_engine import Call, GraphEngine, shape_of
 from kerasperf.distribute.roll_call import listening_host, wait_for_port
 from kerasperf.runtime.errors import JobError
+from kerasperf.runtime.notices import notice
 
 # The watchdog decides when a rank is too late, so Horovod's own two limits are put out of reach.
 _DEFAULTS = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(7 * 24 * 3600), "HOROVOD_STALL_CHECK_DISABLE": "1"}
@@ -31,6 +33,7 @@ class HorovodEngine(GraphEngine):
     def __init__(self, placement: Placement, timeout: float, *, on_gpu: bool) -> None:
         for variable, value in _DEFAULTS.items():
             os.environ.setdefault(variable, value)
+        self._timeline = os.environ.get("HOROVOD_TIMELINE")
         on_mpi = placement.has_mpi and hvd.mpi_built()
         if not on_mpi:
             os.environ.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
@@ -48,6 +51,25 @@ class HorovodEngine(GraphEngine):
                 )
             super().__init__()
             self.pulse([0])  # after which nobody needs the rendezvous
+
+    @contextlib.contextmanager
+    def timeline(self, path: Path) -> Iterator[None]:
+        """Has rank 0 record the collectives in `path` meanwhile.
+
+        Horovod must be told before it starts, and then spins a thread on rank 0 for as long as it
+        runs. So it is not told by default.
+        """
+        if self._timeline is None:
+            notice("for Horovod's timeline too, start the job with HOROVOD_TIMELINE=DYNAMIC.")
+        if self._timeline != "DYNAMIC" or self.rank:  # another value is the user's own file
+            yield
+            return
+        hvd.start_timeline(str(path))
+        try:
+            yield
+        finally:
+            hvd.stop_timeline()
+        notice(f"Horovod's timeline is in {path}")
 
     def _sum(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
         first = tensors[0]
