@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 Row = Mapping[str, Any]
@@ -30,7 +30,7 @@ flags.register_validator(
 def table(title: str, rows: Sequence[Row], formats: Mapping[str, str] | None = None) -> None:
     """Prints `rows`. `formats` has a format such as ".1%" for a column; floats default to ".4g"."""
     columns = _distinct(name for row in rows for name in row)
-    shown = Table(*map(Text, columns), title=Text(title))
+    shown = Table(*(Column(Text(name)) for name in columns), title=Text(title))
     for row in rows:
         shown.add_row(*(_cell(row.get(name), (formats or {}).get(name)) for name in columns))
     Console(width=140).print(shown)
