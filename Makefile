@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ADDONS_PYTHON ?= python3.11
+ADDONS_CASES ?= 110
+ADDONS_SEED ?= 1
 
-.PHONY: demo test lint
+.PHONY: demo test test-addons lint
 
 demo: .venv/.installed
 	$(BIN)/kerasperf benchmark --model=resnet50 --batch_size=16
@@ -12,6 +15,12 @@ test: lint
 	then $(BIN)/kerasperf install-horovod; \
 	else echo "There is no C++ compiler, so Horovod's tests are skipped."; fi
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# tensorflow-addons needs TensorFlow 2.15, and that needs Python 3.9 to 3.11.
+test-addons: .venv/.installed-dev .venv-addons/.installed
+	.venv-addons/bin/python tests/optimizers/record_addons.py $(ADDONS_CASES) $(ADDONS_SEED) \
+		> .venv-addons/record.jsonl
+	KERASPERF_ADDONS_RECORD=.venv-addons/record.jsonl $(BIN)/pytest -q tests/optimizers/test_addons.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -28,3 +37,8 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[all,dev]"
 	@touch $@ .venv/.installed
+
+.venv-addons/.installed:
+	$(ADDONS_PYTHON) -m venv .venv-addons
+	.venv-addons/bin/python -m pip install --quiet tensorflow==2.15.1 tensorflow-addons==0.23.0
+	@touch $@

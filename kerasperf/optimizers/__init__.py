@@ -6,12 +6,20 @@ from kerasperf.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from kerasperf.optimizers.distributed import DistributedOptimizer
+    from kerasperf.optimizers.larc import LARC
     from kerasperf.optimizers.lazy_adam import LazyAdam
-    from kerasperf.optimizers.schedules import WarmUp
+    from kerasperf.optimizers.novograd import NovoGrad
+    from kerasperf.optimizers.schedules import PolynomialDecay, WarmUp
 
-__all__ = ["DistributedOptimizer", "LazyAdam", "WarmUp"]
+__all__ = ["LARC", "DistributedOptimizer", "LazyAdam", "NovoGrad", "PolynomialDecay", "WarmUp"]
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
-    {"distributed": ["DistributedOptimizer"], "lazy_adam": ["LazyAdam"], "schedules": ["WarmUp"]},
+    {
+        "distributed": ["DistributedOptimizer"],
+        "larc": ["LARC"],
+        "lazy_adam": ["LazyAdam"],
+        "novograd": ["NovoGrad"],
+        "schedules": ["PolynomialDecay", "WarmUp"],
+    },
 )

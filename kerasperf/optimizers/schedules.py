@@ -58,3 +58,36 @@ class InverseSquareRoot(schedules.LearningRateSchedule):
 
     def get_config(self) -> dict[str, Any]:
         return {"peak": self.peak, "steps": self.steps}
+
+
+@keras.saving.register_keras_serializable(package="kerasperf")
+class PolynomialDecay(schedules.LearningRateSchedule):
+    """Falls as `(1 - step / decay_steps) ** power` to `end_learning_rate`, and stays there.
+
+    Under XLA, Keras's class of this name can give NaN from its last step on when the power is a
+    fraction, since the base is rounded to just below 0.
+
+        WarmUp(PolynomialDecay(0.02, 100_000, end_learning_rate=1e-5, power=2), steps=1000)
+    """
+
+    def __init__(
+        self,
+        initial_learning_rate: float,
+        decay_steps: int,
+        end_learning_rate: float = 0.0,
+        power: float = 1.0,
+    ) -> None:
+        check_count("decay_steps", decay_steps)
+        self.initial_learning_rate = initial_learning_rate
+        self.decay_steps = decay_steps
+        self.end_learning_rate = end_learning_rate
+        self.power = power
+
+    def __call__(self, step: Any) -> Any:
+        left = ops.maximum(self.decay_steps - ops.cast(step, "float32"), 0.0) / self.decay_steps
+        span = self.initial_learning_rate - self.end_learning_rate
+        return span * ops.power(left, self.power) + self.end_learning_rate
+
+    def get_config(self) -> dict[str, Any]:
+        own = ("initial_learning_rate", "decay_steps", "end_learning_rate", "power")
+        return {argument: getattr(self, argument) for argument in own}

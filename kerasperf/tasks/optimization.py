@@ -7,14 +7,19 @@ import keras
 
 from kerasperf import optimizers
 from kerasperf.distribute import job
+from kerasperf.models import registry
+from kerasperf.optimizers.l2 import WithL2
 from kerasperf.optimizers.schedules import InverseSquareRoot
 from kerasperf.runtime.errors import InputError, suggestion
 from kerasperf.tasks.config import RunConfig
 
-_WRAPPERS = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer", "DistributedOptimizer")
+_WRAPPERS = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer", "DistributedOptimizer", "LARC")
 _LONGEST_WARM_UP = 0.2  # the share of a run that a preset's warm-up may take
 _STEP_DECAYS = (1 / 3, 2 / 3, 8 / 9)  # epochs 30, 60 and 80 of 90
+_EXPONENTIAL_DECAY = {"decay_rate": 0.9, "decay_steps": 5000, "staircase": True}
 _NOT_DECAYED = ["^gamma$", "^beta$"]
+# By a variable's path. The speech recipes decay convolution and dense kernels, and gamma.
+_WITHOUT_L2, _WITHOUT_L2_IN_SPEECH = "(^|/)(gamma|beta)$", "(^|/)(bias|beta)$|gru_cell/"
 
 
 def optimizer_class(name: str) -> Any:
@@ -49,13 +54,23 @@ def create_optimizer(config: RunConfig, steps: int, steps_per_epoch: int) -> Any
             raise InputError(f"{kind.__name__} has no setting for --{flag}.")
         if value is not None:
             options[name] = value
-    if config.weight_decay is not None:
+    is_speech = registry.entry(config.model).task == "speech"
+    is_sgd = kind is keras.optimizers.SGD
+    # Adam and LARC rescale an L2 term with the gradient, so no decay apart from it can stand in.
+    adds_l2 = kind is keras.optimizers.Adam or (is_sgd and (config.larc or is_speech))
+    if config.weight_decay is not None and not adds_l2:
         # Keras decays weights apart from the gradient. SGD's recipes put an L2 term in the loss,
         # which momentum adds up to this much.
-        carried = config.momentum if kind is keras.optimizers.SGD else None
+        carried = config.momentum if is_sgd else None
         options["weight_decay"] = config.weight_decay / (1 - (carried or 0))
     optimizer = kind(learning_rate=create_schedule(config, peak, steps, steps_per_epoch), **options)
-    optimizer.exclude_from_weight_decay(var_names=_NOT_DECAYED)
+    if not (is_speech and kind is optimizers.NovoGrad):  # that recipe decays every weight
+        optimizer.exclude_from_weight_decay(var_names=_NOT_DECAYED)
+    if config.larc:
+        optimizer = optimizers.LARC(optimizer, config.larc)
+    if config.weight_decay and adds_l2:
+        exclude = _WITHOUT_L2_IN_SPEECH if is_speech else _WITHOUT_L2
+        optimizer = WithL2(optimizer, config.weight_decay, exclude)
     return optimizer
 
 
@@ -87,7 +102,16 @@ def create_schedule(config: RunConfig, peak: float, steps: int, steps_per_epoch:
         decay = schedules.CosineDecay(peak, updates)
     elif config.lr_schedule == "inverse_sqrt":
         decay = InverseSquareRoot(peak, max(1, round(warm_up)))
+    elif config.lr_schedule == "polynomial":
+        end = min(config.end_learning_rate, peak)
+        decay = optimizers.PolynomialDecay(peak, updates, end, config.lr_power)
+    elif config.lr_schedule == "exponential":
+        decay = schedules.ExponentialDecay(peak, **_EXPONENTIAL_DECAY)
     elif config.lr_schedule == "step":
-        last_before = [max(0, round(share * updates) - 1) for share in _STEP_DECAYS]
-        decay = schedules.PiecewiseConstantDecay(last_before, [peak / 10**n for n in range(4)])
+        ends = [share * updates for share in _STEP_DECAYS]
+        if config.lr_decay_epochs:
+            ends = sorted(int(epoch) * per_epoch for epoch in config.lr_decay_epochs.split(","))
+        last_before = [max(0, round(end) - 1) for end in ends]
+        rates = [peak / 10**n for n in range(len(ends) + 1)]
+        decay = schedules.PiecewiseConstantDecay(last_before, rates)
     return optimizers.WarmUp(decay, round(warm_up))

@@ -9,9 +9,7 @@ import tensorflow as tf
 from kerasperf.optimizers.lazy_adam import LazyAdam
 
 # Weights after each step, measured with tensorflow-addons 0.23.0 on TensorFlow 2.15.1.
-SPARSE, DENSE = map(
-    json.loads, Path(__file__).with_name("lazy_adam_addons.jsonl").read_text().splitlines()
-)
+SPARSE, DENSE = map(json.loads, Path(__file__).with_name("addons.jsonl").read_text().split()[4:6])
 
 
 def replay(case, *, xla=False, densify=False, mark=False, **arguments):

@@ -1,9 +1,13 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from kerasperf import InputError
+from kerasperf.models import registry
+from kerasperf.optimizers import LARC
 from kerasperf.tasks import presets
+from kerasperf.tasks.config import RunConfig
 from kerasperf.tasks.optimization import create_optimizer, create_schedule, peak_learning_rate
 
 
@@ -23,6 +27,12 @@ def test_step_decay_comes_at_epochs_30_60_and_80_of_90():
     config = presets.configure("resnet50", learning_rate=1.0, lr_schedule="step")
     found = rates(config, 900, 10, [299, 300, 599, 600, 799, 800])
     assert found == pytest.approx([1, 0.1, 0.1, 0.01, 0.01, 0.001])
+
+
+def test_step_decay_comes_at_the_given_epochs():
+    settings = {"learning_rate": 1.0, "lr_schedule": "step", "lr_warmup_steps": 0}
+    config = presets.configure("resnet50", lr_decay_epochs="5,2", **settings)
+    assert rates(config, 900, 10, [19, 20, 49, 50, 899]) == pytest.approx([1, 0.1, 0.1, 0.01, 0.01])
 
 
 def test_a_presets_warm_up_shrinks_to_a_short_run_and_the_users_does_not():
@@ -51,3 +61,53 @@ def test_another_optimizer_starts_from_its_own_defaults():
     assert float(ours.learning_rate) == float(stock.learning_rate)
     with pytest.raises(InputError, match="Adafactor has no setting for --momentum"):
         create_optimizer(presets.configure("resnet50", optimizer="adafactor", momentum=0.9), 9, 9)
+
+
+def test_the_speech_recipes_schedules():
+    settings = {"learning_rate": 0.02, "lr_warmup_steps": 2, "end_learning_rate": 0.004}
+    config = presets.configure("resnet50", lr_schedule="polynomial", lr_power=2, **settings)
+    assert rates(config, 100, 10, [0, 1, 50, 100]) == pytest.approx([0.01, 0.02, 0.008, 0.004])
+    config = presets.configure("resnet50", lr_schedule="exponential", **settings)
+    assert rates(config, 9, 9, [4999, 5000, 10_000]) == pytest.approx([0.02, 0.018, 0.0162])
+
+
+def named_variables():
+    variables = []
+    for path in ("conv/kernel", "dense/bias", "norm/gamma", "norm/beta", "gru_cell/kernel"):
+        scope, _, name = path.rpartition("/")
+        with keras.name_scope(scope):
+            variables.append(keras.Variable([1.0, -2.0], name=name))
+    return variables
+
+
+@pytest.mark.parametrize(
+    ("task", "optimizer", "larc", "penalised"),
+    [
+        ("speech", "SGD", 0.01, [1, 0, 1, 0, 0]),
+        ("speech", "Adam", 0, [1, 0, 1, 0, 0]),
+        ("classification", "SGD", 0.01, [1, 1, 0, 0, 1]),
+    ],
+)
+def test_adam_and_larc_see_a_true_l2_term(task, optimizer, larc, penalised):
+    model = next(name for name, entry in registry.MODELS.items() if entry.task == task)
+    settings = {"learning_rate": 0.1, "lr_schedule": "constant", "momentum": 0.9, "clip_norm": 1.0}
+    config = RunConfig(model, optimizer=optimizer, larc=larc, weight_decay=0.3, **settings)
+    found = create_optimizer(config, 9, 9)
+    found = keras.optimizers.deserialize(keras.optimizers.serialize(found))
+    wanted = getattr(keras.optimizers, optimizer)(0.1, 0.9, global_clipnorm=1.0)
+    wanted = LARC(wanted, larc) if larc else wanted
+    ours, theirs = named_variables(), named_variables()
+    for gradient in np.float32([[0.1, 0.2], [-0.3, 0.1], [0.2, 0.2]]):
+        found.apply([tf.constant(gradient)] * 5, ours)
+        pairs = zip(penalised, theirs, strict=True)
+        wanted.apply([tf.constant(gradient + 0.3 * on * v.numpy()) for on, v in pairs], theirs)
+    np.testing.assert_allclose([v.numpy() for v in ours], [v.numpy() for v in theirs], rtol=1e-6)
+
+
+def test_jaspers_novograd_decays_every_weight_itself():
+    settings = {"learning_rate": 0.1, "momentum": 0.95, "weight_decay": 0.01, "larc": 0.001}
+    optimizer = create_optimizer(RunConfig("jasper10x5", optimizer="novograd", **settings), 9, 9)
+    assert isinstance(optimizer, LARC) and optimizer.inner_optimizer.beta_1 == 0.95
+    variables = named_variables()
+    optimizer.apply([tf.zeros(2)] * 5, variables)
+    assert [float(v[0]) for v in variables] == pytest.approx([0.999] * 5)

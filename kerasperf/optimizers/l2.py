@@ -1,0 +1,36 @@
+"""An L2 penalty that acts on the gradients alone, for recipes that put one in the loss."""
+
+import re
+from typing import Any
+
+import keras
+
+from kerasperf.optimizers.wrapper import Wrapper
+
+
+@keras.saving.register_keras_serializable(package="kerasperf")
+class WithL2(Wrapper):
+    """Trains as if the loss held `coefficient * sum(weights**2) / 2`, and leaves the loss as it is.
+
+    Args:
+        optimizer: What clips and applies the sum.
+        coefficient: The penalty's weight.
+        exclude: A regular expression. Variables whose path has a match are spared.
+    """
+
+    def __init__(
+        self, optimizer: Any, coefficient: float, exclude: str, name: str = "WithL2"
+    ) -> None:
+        super().__init__(optimizer, name)
+        self.coefficient = coefficient
+        self.exclude = exclude
+
+    def _pass_on(self, gradients: list[Any], variables: list[Any]) -> None:
+        summed = [
+            g if g is None or re.search(self.exclude, v.path) else g + self.coefficient * v
+            for g, v in zip(gradients, variables, strict=True)
+        ]
+        self.inner_optimizer.apply(summed, variables)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"coefficient": self.coefficient, "exclude": self.exclude}
