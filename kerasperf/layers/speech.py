@@ -6,7 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasperf.layers.convolution import Conv1D, Conv2D
+from kerasperf.layers import routes
+from kerasperf.layers.convolution import Conv1D
 from kerasperf.layers.frame_normalization import FrameNormalization
 
 
@@ -96,42 +97,33 @@ class SpectrogramConvolution(keras.layers.Layer):
         self.layout = layout
         margins = dict(zip("TF", map(_margins, window, strides), strict=True))
         self.margins = [margins.get(axis, (0, 0)) for axis in layout]
-        is_swapped = layout.index("F") < layout.index("T")
-        self.convolution = _SwappableConv2D(
-            filters,
-            window,
-            strides=strides[::-1] if is_swapped else strides,
-            data_format="channels_first" if layout[1] == "C" else "channels_last",
-            use_bias=False,
-            kernel_initializer="glorot_normal",
-            dtype=self.dtype_policy,
-            name="convolution",
-        )
-        self.convolution.is_swapped = is_swapped
+        self.plane = layout.replace("B", "").replace("C", "")
+        self.strides = tuple(strides["TF".index(axis)] for axis in self.plane)
         self.norm = FrameNormalization(layout.index("C"), dtype=self.dtype_policy, name="norm")
         with keras.name_scope(self.name):
-            for layer, size in ((self.convolution, channels), (self.norm, filters)):
-                layer.build(tuple(size if axis == "C" else None for axis in layout))
+            shape = (*window, channels, filters)
+            self.kernel = self.add_weight(shape, "glorot_normal", name="kernel")
+            self.norm.build(tuple(filters if axis == "C" else None for axis in layout))
         self.built = True
 
     def call(self, inputs: Any, real: Any, training: bool | None = False) -> Any:
         real = rearrange(real[:, :, None, None], "BTFC", self.layout)
-        outputs = self.convolution(ops.pad(inputs, self.margins))
+        outputs = self._convolve(ops.pad(inputs, self.margins))
         outputs = ops.relu(self.norm(outputs, real, training=training))
         return outputs * ops.cast(real, outputs.dtype)
+
+    def _convolve(self, images: Any) -> Any:
+        kernel = rearrange(self.kernel.value, "TFIO", f"{self.plane}IO")
+        first = self.layout[1] == "C"
+        if not (routes.on_cpu() and routes.takes(images)):
+            data_format = "channels_first" if first else "channels_last"
+            return ops.conv(images, kernel, self.strides, data_format=data_format)
+        from kerasperf.layers.cpu_convolution import convolve
+
+        options: dict[str, Any] = {"dilation": (1, 1), "same": False, "channels_first": first}
+        return convolve(images, kernel, None, strides=self.strides, **options)
 
 
 def rearrange(tensor: Any, layout: str, wanted: str) -> Any:
     """Puts the axes, each named by a letter, in another order."""
     return tensor if layout == wanted else ops.transpose(tensor, [*map(layout.index, wanted)])
-
-
-class _SwappableConv2D(Conv2D):
-    """Can run on images whose rows and columns are swapped, with its kernel stored unswapped."""
-
-    is_swapped = False
-
-    @property
-    def kernel(self) -> Any:
-        stored = super().kernel
-        return ops.transpose(stored, (1, 0, 2, 3)) if self.is_swapped else stored
