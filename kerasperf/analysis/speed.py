@@ -1,93 +1,97 @@
 """Turns step timings into a rate, its uncertainty, and the place where the time goes."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-# A step with a new shape is taken to have compiled if it is this much slower than the others.
-_COMPILING = 1.5
 # Neighbouring steps are not independent, so the uncertainty comes from the means of blocks.
 _BLOCKS = 10
+_KEPT_STRETCHES = 512
+_KEPT_CALLS = 4096
 # Waiting is the bottleneck when it takes at least this share of the step.
 _NOTABLE_SHARE = 0.25
 
 # One call of the model's step function, which `steps_per_execution` can make several steps long.
 # A count that is not known is NaN.
-CALL = np.dtype(
-    [
-        ("steps", "i4"),
-        ("seconds", "f8"),
-        ("samples", "f8"),
-        ("objects", "f8"),
-        ("padded_objects", "f8"),
-        ("input", "f4"),
-        ("straggler", "f4"),
-        ("communication", "f4"),
-        ("new_shape", "?"),
-    ]
+SUMMED = (
+    *("steps", "seconds", "samples", "objects", "padded_objects"),
+    *("straggler", "communication", "bytes"),
+    "cpu",  # the processor seconds of all threads
+    "pipeline_cpu",  # those of the input pipeline's threads
+    "watched",  # the call's seconds if its batches were seen, as the next three need; else 0
+    "input",
+    "input_cpu",  # the processor seconds spent during that wait
+    "elements",  # the numbers in the batches
 )
+_MARKS = ("new_shape", "may_compile", "profiled")
+CALL = np.dtype([*((name, "f8") for name in SUMMED), *((name, "?") for name in _MARKS)])
 WAITS = ("input", "straggler", "communication")
 
-
-@dataclasses.dataclass(frozen=True)
-class WorkerTotals:
-    """What one worker tells the others, so that each can report on the whole job."""
-
-    samples: float
-    objects: float
-    padded_objects: float
-    waits: dict[str, float]
-    peak_memory_bytes: int
+Sums = dict[str, float]
 
 
-def steady(calls: np.ndarray, warmup_steps: int) -> np.ndarray:
-    """Marks the calls to time: after the warm-up, and not held up by compiling a new shape.
+class Tally:
+    """What is kept of any number of calls, in bounded memory.
 
-    A run that ends within its warm-up is timed from its second call.
+    Attributes:
+        calls: How many it has been given.
+        sums: Each column's total.
+        drawn: Calls drawn at random for the percentiles; all of them in a short run.
     """
-    timed = np.cumsum(calls["steps"]) - calls["steps"] >= warmup_steps
-    if not timed.any():
-        timed[:] = True
-    timed[:1] = False
-    seconds = calls["seconds"] / calls["steps"]
-    familiar = ~calls["new_shape"]
-    if familiar.any():
-        timed &= familiar | (seconds <= _COMPILING * np.median(seconds[familiar]))
-    return timed
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.sums: Sums = dict.fromkeys(SUMMED, 0.0)
+        self.drawn = np.zeros(0, CALL)
+        self._lots = np.zeros(0)
+        self._random = np.random.default_rng(0)
+        self._stretches, self._width = np.zeros((_KEPT_STRETCHES, 2)), 1
+
+    def add(self, calls: np.ndarray) -> None:
+        numbers = self.calls + np.arange(len(calls))
+        self.calls += len(calls)
+        for name in SUMMED:
+            self.sums[name] += float(calls[name].sum())
+        while self.calls > self._width * _KEPT_STRETCHES:
+            pairs = self._stretches[::2] + self._stretches[1::2]
+            self._stretches = np.concatenate([pairs, np.zeros_like(pairs)])
+            self._width *= 2
+        measured = np.stack([calls["samples"], calls["seconds"]], axis=1)
+        np.add.at(self._stretches, numbers // self._width, measured)
+        lots = np.concatenate([self._lots, self._random.random(len(calls))])
+        kept = np.argsort(lots)[:_KEPT_CALLS]
+        self._lots, self.drawn = lots[kept], np.concatenate([self.drawn, calls])[kept]
+
+    def standard_error(self) -> float:
+        """That of this worker's samples a second."""
+        stretches = self._stretches[: math.ceil(self.calls / self._width)]
+        if len(stretches) < 2:
+            return math.nan
+        blocks = np.array_split(stretches, min(_BLOCKS, len(stretches)))
+        rates = [ratio(*block.sum(axis=0)) for block in blocks]
+        return float(np.std(rates, ddof=1) / math.sqrt(len(rates)))
 
 
-def totals_of(calls: np.ndarray, peak_memory_bytes: int) -> WorkerTotals:
-    """Sums one worker's timed calls. Its waits are shares of its time."""
-    seconds = calls["seconds"].sum()
-    return WorkerTotals(
-        samples=float(calls["samples"].sum()),
-        objects=float(calls["objects"].sum()),
-        padded_objects=float(calls["padded_objects"].sum()),
-        waits={wait: _ratio(calls[wait].sum(dtype="f8"), seconds) for wait in WAITS},
-        peak_memory_bytes=peak_memory_bytes,
+def summarize(own: Tally, workers: Sequence[Sums]) -> dict[str, Any]:
+    """The speed fields of a summary, from the timed calls of this worker and the sums of all."""
+    seconds, drawn = own.sums["seconds"], own.drawn
+    samples, objects, padded = (
+        sum(worker[name] for worker in workers) for name in ("samples", "objects", "padded_objects")
     )
-
-
-def summarize(calls: np.ndarray, workers: Sequence[WorkerTotals]) -> dict[str, Any]:
-    """The speed fields of a summary, from this worker's timed calls. Unknown values are None."""
-    seconds = calls["seconds"].sum()
-    rate = _ratio(sum(worker.samples for worker in workers), seconds)
-    objects = sum(worker.objects for worker in workers)
-    per_step = np.repeat(calls["seconds"] / calls["steps"], calls["steps"])
-    rates = calls["samples"] / calls["seconds"]
-    to_job = _ratio(rate * seconds, calls["samples"].sum())
+    per_step = np.repeat(drawn["seconds"] / drawn["steps"], drawn["steps"].astype(int))
+    rates = drawn["samples"] / drawn["seconds"]
+    to_job = ratio(samples, own.sums["samples"])
     shares = _shares(workers)
-    fields = {
-        "timed_steps": len(per_step),
-        "samples_per_second": rate,
-        "samples_per_second_error": _standard_error(calls) * to_job,
-        "objects_per_second": _ratio(objects, seconds),
-        "padding_share": 1 - _ratio(objects, sum(worker.padded_objects for worker in workers)),
+    return {
+        "timed_steps": int(own.sums["steps"]),
+        "samples_per_second": ratio(samples, seconds),
+        "samples_per_second_error": own.standard_error() * to_job,
+        "objects_per_second": ratio(objects, seconds),
+        "padding_share": 1 - ratio(objects, padded),
         "step_seconds": {
-            "mean": _ratio(seconds, len(per_step)),
+            "mean": ratio(seconds, own.sums["steps"]),
             "median": _percentile(per_step, 50),
             "p95": _percentile(per_step, 95),
         },
@@ -95,9 +99,17 @@ def summarize(calls: np.ndarray, workers: Sequence[WorkerTotals]) -> dict[str, A
         "jitter": 1.4826 * _percentile(np.abs(rates - _percentile(rates, 50)), 50) * to_job,
         "time_shares": shares,
         "bottleneck": _bottleneck(shares),
-        "peak_memory_bytes": max(worker.peak_memory_bytes for worker in workers),
     }
-    return without_nan(fields)
+
+
+def wait_share(worker: Sums, wait: str) -> float:
+    """The share of one worker's step that it spends in one of `WAITS`."""
+    return ratio(worker[wait], worker["watched" if wait == "input" else "seconds"])
+
+
+def slowest(workers: Sequence[Sums]) -> int:
+    """The rank that the others wait for: the one that waits least for them."""
+    return int(np.argmin([worker["straggler"] for worker in workers]))
 
 
 def without_nan(value: Any) -> Any:
@@ -111,10 +123,18 @@ def without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _shares(workers: Sequence[WorkerTotals]) -> dict[str, float]:
-    shares = {wait: float(np.mean([w.waits[wait] for w in workers])) for wait in WAITS}
+def ratio(top: float, bottom: float) -> float:
+    """NaN where `bottom` is 0."""
+    return float(top / bottom) if bottom else math.nan
+
+
+def _shares(workers: Sequence[Sums]) -> dict[str, float]:
+    """The step as the workers see it who wait for the slowest, whose own view hides that wait."""
+    last = slowest(workers)
+    others = [worker for rank, worker in enumerate(workers) if rank != last] or workers
+    shares = {wait: float(np.mean([wait_share(w, wait) for w in others])) for wait in WAITS}
     # While one worker waits for input, the others wait for it. That time is the input's.
-    passed_on = min(max(w.waits["input"] for w in workers) - shares["input"], shares["straggler"])
+    passed_on = min(wait_share(workers[last], "input") - shares["input"], shares["straggler"])
     if passed_on > 0:
         shares["input"] += passed_on
         shares["straggler"] -= passed_on
@@ -128,17 +148,5 @@ def _bottleneck(shares: dict[str, float]) -> str | None:
     return None if math.isnan(shares["compute"]) else "compute"
 
 
-def _standard_error(calls: np.ndarray) -> float:
-    if len(calls) < 2:
-        return math.nan
-    blocks = np.array_split(calls, min(_BLOCKS, len(calls)))
-    rates = [block["samples"].sum() / block["seconds"].sum() for block in blocks]
-    return float(np.std(rates, ddof=1) / math.sqrt(len(rates)))
-
-
 def _percentile(values: np.ndarray, percent: float) -> float:
     return float(np.percentile(values, percent)) if len(values) else math.nan
-
-
-def _ratio(top: float, bottom: float) -> float:
-    return float(top / bottom) if bottom else math.nan

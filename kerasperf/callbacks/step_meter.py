@@ -1,5 +1,6 @@
 """Times each call of a model's step function, and counts what it trained on."""
 
+import collections
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -8,108 +9,167 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasperf.analysis.speed import CALL
+from kerasperf.callbacks import internals
+from kerasperf.callbacks.input_tap import PipelineThreads, Tap
 from kerasperf.callbacks.optimizer_counts import OptimizerCounts
 from kerasperf.runtime.notices import notice
-from kerasperf.runtime.step_hooks import take
 
 CountObjects = Callable[[Any], tuple[float, ...]]
 _REMEMBERED_SHAPES = 10_000
+_KEPT_BATCHES = 5
+# With steps_per_execution, the batches are read here in these calls and in each multiple of 32.
+_WATCHED_CALLS = (1, 2, 4, 8, 16)
+_WATCHED_EVERY = 32
+_EXCHANGE = {"straggler": "waiting_seconds", "communication": "transfer_seconds", "bytes": "bytes"}
 
 
 class StepMeter:
-    """A step hook that fills a table with a row for each call.
+    """A step hook that measures the calls that it is told to expect.
 
     Args:
         model: The model that it measures.
         batch_size, count_objects: As for `Throughput`.
 
     Attributes:
+        call: The fields of `speed.CALL` for the latest call.
         counts: What the optimizer has done, up to the latest call.
-        steps_left: How many steps the epoch has left, where Keras knows.
-        expects_call: Set before each call that it should measure.
+        pipeline: The input's threads, which must be told when an epoch begins.
+        step: The model's `tf.function` for one batch, if it has one.
+        new_batches: The latest batches, for as long as each has had a new shape.
     """
 
     def __init__(
         self, model: Any, batch_size: int | None, count_objects: CountObjects | None
     ) -> None:
         self._model, self._batch_size, self._count_objects = model, batch_size, count_objects
-        self._table = np.zeros(256, CALL)
-        self._length = 0
         self._shapes: set[Any] = set()
-        self._exchange = self._exchange_waits()
-        self._is_stock = type(model).train_step is keras.Model.train_step
+        self._exchange = self._exchange_totals()
+        self._is_jax = keras.backend.backend() == "jax"
+        self._steps_left: int | None = None
+        self._steps_done = 0
+        self._expects_call = False
+        self.call: dict[str, Any] = {}
         self.counts = OptimizerCounts(model.optimizer)
-        self.steps_left: int | None = None
-        self.expects_call = False
+        self.pipeline = PipelineThreads()
+        self.step = internals.traced_step(model)
+        self.new_batches: collections.deque[Any] = collections.deque(maxlen=_KEPT_BATCHES)
 
-    @property
-    def calls(self) -> np.ndarray:
-        return self._table[: self._length]
+    def expect(self, steps_done: int, steps_left: int | None) -> None:
+        """Announces a call. `steps_left` are the epoch's, where Keras knows them."""
+        self._steps_done, self._steps_left, self._expects_call = steps_done, steps_left, True
 
     def __call__(self, run: Callable[..., Any], *arguments: Any) -> Any:
-        if not self.expects_call:  # left behind by a `fit` that raised
+        if not self._expects_call:  # left behind by a `fit` that raised
             return run(*arguments)
-        self.expects_call = False
+        self._expects_call = False
         *state, iterator = arguments
-        tap = _Tap(iterator) if self._can_tap(iterator) else None
-        counted = math.nan if tap else self._keras_count()
-        start = time.perf_counter()
+        tap = Tap(iterator) if self._should_tap(iterator) else None
+        counted, traces = math.nan if tap else self._keras_count(), self._traces()
+        self.pipeline.lap()
+        start, cpu = time.perf_counter(), time.process_time()
         # A step that gets the spent iterator itself ends the epoch in its own way.
-        result = run(*state, tap if tap and tap.has_batch() else iterator)
-        for value in keras.tree.flatten(result)[:1]:
+        source = tap if tap and tap.has_batch() else iterator
+        self.pipeline.find()
+        result = run(*state, source)
+        logs, variables = (result[0], result[1][2]) if self._is_jax else (result, None)
+        for value in keras.tree.flatten(logs)[:1]:
             keras.ops.convert_to_numpy(value)  # waits for the device
         seconds = time.perf_counter() - start
+        call = {"seconds": seconds, "cpu": time.process_time() - cpu}
+        call["pipeline_cpu"] = self.pipeline.lap()
 
         steps_before = self.counts.steps
-        self.counts.refresh()
-        shape: tuple[Any, ...]
+        self.counts.refresh(variables)
         if tap:
-            steps, shape = len(tap.batches), tuple(map(_shapes_of, tap.batches))
-            samples = self._samples_in(shape)
+            call.update(watched=seconds, input=tap.seconds, input_cpu=tap.cpu_seconds)
+            call.update(self._seen(self._unstacked(tap.batches)))
         else:
-            steps, samples = self._untapped(
-                self.counts.steps - steps_before, self._keras_count() - counted
-            )
-            shape = (samples,)
-        objects, padded = samples, samples
-        if tap and self._count_objects:
-            counts = np.sum([self._count_objects(batch) for batch in tap.batches], axis=0)
-            objects, padded, samples = (*counts, samples)[:3]
-        is_new = shape not in self._shapes
-        if len(self._shapes) < _REMEMBERED_SHAPES:
-            self._shapes.add(shape)
-        before, self._exchange = self._exchange, self._exchange_waits()
-        waits = (tap.seconds if tap else math.nan, *(self._exchange - before))
-        self._append((steps, seconds, samples, objects, padded, *waits, is_new))
+            call.update(watched=0, input=0, input_cpu=0)
+            call.update(self._unseen(self.counts.steps - steps_before, counted))
+        has_traced = self._traces() > traces
+        call["may_compile"] = has_traced or (call["new_shape"] and bool(self._model.jit_compile))
+        call["new_shape"] |= has_traced
+        call["profiled"] = getattr(self._model, "is_traced", False)
+        before, self._exchange = self._exchange, self._exchange_totals()
+        self.call = call | {name: self._exchange[name] - before[name] for name in _EXCHANGE}
         return result
 
-    def _can_tap(self, iterator: Any) -> bool:
-        """Reading batches here takes the loop over several steps out of the graph."""
+    def _should_tap(self, iterator: Any) -> bool:
+        """Reading batches here takes TensorFlow's loop over several steps out of the graph.
+
+        Which calls do so depends on the step alone, so that a resumed run does the same.
+        """
         if "Distributed" in type(iterator).__name__ or not isinstance(iterator, Iterator):
             return False
-        losses = keras.tree.flatten(self._model.loss)  # one with a weight changes Keras's count
-        needs_batches = self._count_objects or any(hasattr(loss, "batch_weight") for loss in losses)
-        return self._model.steps_per_execution == 1 or bool(needs_batches)
+        steps = self._model.steps_per_execution
+        if steps == 1 or self._is_jax or self._count_objects:
+            return True
+        if any(hasattr(loss, "batch_weight") for loss in keras.tree.flatten(self._model.loss)):
+            return True  # such a loss changes Keras's count
+        number = self._steps_done // steps
+        return number in _WATCHED_CALLS or (number > 0 and number % _WATCHED_EVERY == 0)
+
+    def _unstacked(self, batches: list[Any]) -> list[Any]:
+        """On JAX, Keras hands over the batches of several steps as one."""
+        if not self._is_jax or self._model.steps_per_execution == 1:
+            return batches
+        (stack,) = batches
+        if internals.is_list_of_batches(stack):
+            return list(stack)
+
+        def part(leaf: Any, step: int) -> Any:
+            if leaf is None or self._count_objects:
+                return leaf if leaf is None else leaf[step]
+            return np.broadcast_to(0, leaf.shape[1:])  # only the shape is needed
+
+        steps = range(_shapes_of(stack)[0][0])
+        return [keras.tree.map_structure(lambda x, i=i: part(x, i), stack) for i in steps]
+
+    def _seen(self, batches: list[Any]) -> dict[str, Any]:
+        shapes = [_shapes_of(batch) for batch in batches]
+        objects = padded = samples = self._samples_in(shapes)
+        if self._count_objects:
+            counts = np.sum([self._count_objects(batch) for batch in batches], axis=0)
+            objects, padded, samples = map(float, (*counts, samples)[:3])
+        is_new = self._remember(shapes)
+        if is_new and self._model.jit_compile:
+            self.new_batches.extend(batches)
+        else:
+            self.new_batches.clear()
+        return {
+            **{"steps": len(batches), "samples": samples, "new_shape": is_new},
+            **{"objects": objects, "padded_objects": padded},
+            "elements": sum(elements_in(shape) for batch in shapes for shape in batch),
+        }
+
+    def _unseen(self, counted_steps: int, counted_before: float) -> dict[str, Any]:
+        """The counts of a call whose batches stayed inside the graph."""
+        most = self._model.steps_per_execution
+        # A custom step need not use the optimizer once. An epoch's last call may be short.
+        known = counted_steps if internals.is_stock(self._model) else self._steps_left
+        steps = min(known or most, most)
+        samples = steps * (self._batch_size or 0) or self._keras_count() - counted_before
+        if math.isnan(samples):
+            self._ask("it has its own train_step or metrics, and runs several steps at once")
+        return {
+            **dict.fromkeys(("samples", "objects", "padded_objects"), samples),
+            **{"steps": steps, "elements": 0, "new_shape": self._remember([str(samples)])},
+        }
+
+    def _remember(self, shapes: list[Any]) -> bool:
+        """Returns whether any is new."""
+        is_new = not self._shapes.issuperset(shapes)
+        if len(self._shapes) < _REMEMBERED_SHAPES:
+            self._shapes.update(shapes)
+        return is_new
 
     def _keras_count(self) -> float:
         """The samples so far in this epoch, as Keras's own `train_step` counts them."""
-        if not (self._is_stock and type(self._model).metrics is keras.Model.metrics):
+        if not (internals.is_stock(self._model) and internals.is_stock(self._model, "metrics")):
             return math.nan
         return float(self._model.metrics[0].count.numpy())
 
-    def _untapped(self, counted_steps: int, samples: float) -> tuple[int, float]:
-        """The steps and samples of a call whose batches stayed inside the graph."""
-        most = self._model.steps_per_execution
-        # A custom step need not use the optimizer once. An epoch's last call may be short.
-        steps = min((counted_steps if self._is_stock else self.steps_left) or most, most)
-        if self._batch_size:
-            return steps, steps * self._batch_size
-        if math.isnan(samples):
-            self._ask("it has its own train_step or metrics, and runs several steps at once")
-        return steps, samples
-
-    def _samples_in(self, batches: tuple[Any, ...]) -> float:
+    def _samples_in(self, batches: list[Any]) -> float:
         if self._batch_size:
             return len(batches) * self._batch_size
         sizes = [{shape[0] for shape in shapes if shape} for shapes in batches]
@@ -124,43 +184,20 @@ class StepMeter:
             f"{reason}. To get a rate, pass Throughput(batch_size=N)."
         )
 
-    def _exchange_waits(self) -> np.ndarray:
-        report = getattr(self._model.optimizer, "exchange_report", lambda: None)()
-        return np.array(
-            [report["waiting_seconds"], report["transfer_seconds"]] if report else [0, 0]
-        )
+    def _traces(self) -> int:
+        return self.step.experimental_get_tracing_count() if self.step else 0
 
-    def _append(self, row: tuple[Any, ...]) -> None:
-        if self._length == len(self._table):
-            self._table = np.concatenate([self._table, np.zeros_like(self._table)])
-        self._table[self._length] = row
-        self._length += 1
+    def _exchange_totals(self) -> dict[str, float]:
+        report = exchange_report(self._model)
+        return {name: report[key] if report else 0 for name, key in _EXCHANGE.items()}
 
 
-class _Tap:
-    """Passes batches on, keeping them and the time spent waiting for them."""
+def exchange_report(model: Any) -> dict[str, Any] | None:
+    return getattr(model.optimizer, "exchange_report", lambda: None)()
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self._iterator = iterator
-        self._ahead: list[Any] = []
-        self.batches: list[Any] = []
-        self.seconds = 0.0
 
-    def has_batch(self) -> bool:
-        if not self._ahead:
-            start = time.perf_counter()
-            self._ahead = take(self._iterator, 1)
-            self.seconds += time.perf_counter() - start
-        return bool(self._ahead)
-
-    def __iter__(self) -> "_Tap":
-        return self
-
-    def __next__(self) -> Any:
-        if not self.has_batch():
-            raise StopIteration
-        self.batches.append(self._ahead.pop())
-        return self.batches[-1]
+def elements_in(shape: Any) -> float:
+    return math.prod(math.nan if size is None else size for size in shape)
 
 
 def _shapes_of(batch: Any) -> tuple[Any, ...]:

@@ -1,32 +1,33 @@
-"""`kp.callbacks.Throughput`: how fast a model trains."""
+"""`kp.callbacks.Throughput`: how fast a model trains, and why it is no faster."""
 
-import dataclasses
 import math
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
-from kerasperf.analysis import speed
+from kerasperf.analysis import speed, verdict_text
+from kerasperf.callbacks.ledger import Ledger, Period
 from kerasperf.callbacks.log_files import LogFiles
+from kerasperf.callbacks.pause_clock import PauseClock
 from kerasperf.callbacks.step_meter import CountObjects, StepMeter
+from kerasperf.callbacks.survey import Survey
 from kerasperf.distribute import job
-from kerasperf.runtime import memory
 from kerasperf.runtime.errors import InputError, check_count, import_extra
 from kerasperf.runtime.step_hooks import add_hook, remove_hook
 
 Logs = dict[str, Any]
-_RECENT_CALLS = 20
 
 
 class Throughput(keras.callbacks.Callback):
     """Measures the samples that any Keras model really trains on each second.
 
     Only training steps are timed, with their wait for input. Compilation, warm-up, validation
-    and other callbacks are not. Put it before callbacks that should see its logs.
+    and other callbacks are not. `fit` ends with a verdict: where the time went, the rate to expect
+    without each fault, and what to try. Put it before callbacks that should see its logs.
 
         throughput = kp.callbacks.Throughput()
         model.fit(dataset, callbacks=[throughput])
@@ -44,6 +45,7 @@ class Throughput(keras.callbacks.Callback):
         count_objects: Takes a batch, and returns its real objects, such as tokens, and the
             number computed with padding; then, if some rows are only padding, its real samples.
             By default a sample is one object.
+        verbose: Whether rank 0 prints the verdict on standard error.
 
     Attributes:
         summary: The figures of the latest `fit`, for all workers; brought up to date after each
@@ -58,6 +60,7 @@ class Throughput(keras.callbacks.Callback):
         warmup_steps: int = 3,
         batch_size: int | None = None,
         count_objects: CountObjects | None = None,
+        verbose: bool = True,
     ) -> None:
         super().__init__()
         check_count("warmup_steps", warmup_steps, minimum=0)
@@ -69,84 +72,101 @@ class Throughput(keras.callbacks.Callback):
             import_extra("tensorboard", "report", "Logging to TensorBoard")
         self._log_dir, self._tensorboard, self._warmup_steps = log_dir, tensorboard, warmup_steps
         self._batch_size, self._count_objects = batch_size, count_objects
-        self._on_every_worker = False
+        self._verbose, self._on_every_worker = verbose, False
         self._files: LogFiles | None = None
         self.summary: dict[str, Any] = {}
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._began, self._first_step_seconds, self._steps = time.perf_counter(), math.nan, 0
-        self._meter = StepMeter(self.model, self._batch_size, self._count_objects)
+        self._began, self._first_step_seconds = time.perf_counter(), math.nan
+        self._earlier: dict[str, Any] = {}  # the summary of the run that this one resumes
         self.summary = {}
-        remove_hook(self.model, self)  # a `fit` that raised has left its meter behind
-        add_hook(self.model, self, self._meter)
+        self._clock = PauseClock(self)
+        self._start_meters()
+        self._close_files()  # a `fit` that raised has left them open
         if self._log_dir is not None and job.rank() == 0:
             self._files = LogFiles(Path(self._log_dir), tensorboard=self._tensorboard)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        self._epoch, self._first_of_epoch = epoch, len(self._meter.calls)
+        self._epoch, self._ledger.epoch = epoch, Period()
+        self._clock.add_markers()
+        self._meter.pipeline.expect()
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         steps = self.params.get("steps")
-        self._meter.steps_left = steps and steps - batch
-        self._meter.expects_call = True
+        self._meter.expect(self._steps(), steps and steps - batch)
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        calls = self._meter.calls
-        if len(calls) == 1:
+        call, ledger = self._meter.call, self._ledger
+        if not ledger.calls:
             self._first_step_seconds = time.perf_counter() - self._began
-        self._steps += int(calls["steps"][-1])
-        recent = calls[max(len(calls) - _RECENT_CALLS, min(1, len(calls) - 1)) :]
-        rate = recent["samples"].sum() / recent["seconds"].sum() * job.size()
-        logs.update(samples_per_second=float(rate), **self._scaling())
+        if not ledger.is_warm:
+            self._clock.restart()
+        ledger.add(call)
+        logs.update(samples_per_second=ledger.recent_rate() * job.size(), **self._scaling())
         if self._files:
-            measured = {name: calls[name][-1] for name in ("seconds", "samples")}
-            self._files.write_step(self._steps, {"epoch": self._epoch + 1, **measured, **logs})
+            measured = {name: float(call[name]) for name in ("seconds", "samples")}
+            self._files.write_step(self._steps(), {"epoch": self._epoch + 1, **measured, **logs})
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        self.summary = self._summarize(0)
-        epoch_only = self._summarize(self._first_of_epoch)
-        figures = {
-            "samples_per_second": epoch_only["samples_per_second"],
-            "samples_per_second_error": epoch_only["samples_per_second_error"],
-            "step_seconds_median": epoch_only["step_seconds"]["median"],
-            "step_seconds_p95": epoch_only["step_seconds"]["p95"],
-            "jitter": epoch_only["jitter"],
-            "first_step_seconds": self._first_step_seconds,
-            "peak_memory_mb": epoch_only["peak_memory_bytes"] / 2**20,
-        }
-        logs.update({key: math.nan if value is None else value for key, value in figures.items()})
-        logs.update(self._scaling())
+        self._summarize()
+        timed = self._ledger.epoch.timed
+        own = speed.summarize(timed, self._from_all(timed.sums))
+        logs.update(
+            samples_per_second=own["samples_per_second"],
+            samples_per_second_error=own["samples_per_second_error"],
+            step_seconds_median=own["step_seconds"]["median"],
+            step_seconds_p95=own["step_seconds"]["p95"],
+            jitter=own["jitter"],
+            first_step_seconds=self._first_step_seconds,
+            peak_memory_mb=self.summary["peak_memory_bytes"] / 2**20,
+            **self._scaling(),
+        )
         if self._files:
             self._files.write_epoch(epoch + 1, logs)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         remove_hook(self.model, self)
+        self._clock.remove_markers()
+        self._close_files()
+        self._summarize(time.perf_counter() - self._began)
+        self._meter.new_batches.clear()
         self._on_every_worker = False
-        if self._files:
-            self._files.close()
-            self._files = None
+        if self._verbose and job.rank() == 0 and self.summary["verdict"]:
+            print(verdict_text.render(self.summary, "library"), file=sys.stderr, flush=True)
 
-    def _summarize(self, first: int) -> dict[str, Any]:
-        calls = self._meter.calls
-        timed = speed.steady(calls, self._warmup_steps)
-        timed[:first] = False
-        # A worker that compiles holds all the others up.
-        for untimed in self._from_all((first + np.flatnonzero(~timed[first:])).tolist()):
-            timed[untimed] = False
-        own = dataclasses.asdict(speed.totals_of(calls[timed], memory.peak_host_bytes()))
-        workers = [speed.WorkerTotals(**totals) for totals in self._from_all(own)]
-        samples = sum(self._from_all(float(calls["samples"][first:].sum())))
-        return speed.without_nan(
-            {
-                "steps": self._steps,
-                "samples": int(samples) if math.isfinite(samples) else None,
-                **speed.summarize(calls[timed], workers),
-                "first_step_seconds": self._first_step_seconds,
-                "peak_gpu_memory_bytes": memory.peak_gpu_bytes(),
-                **self._scaling(),
-                "exchange": getattr(self.model.optimizer, "exchange_report", lambda: None)(),
-            }
-        )
+    def get_state(self) -> dict[str, Any]:
+        """What a checkpoint keeps, so that a resumed run counts on. All workers call it."""
+        self._summarize()
+        log_bytes = self._files.make_durable() if self._files else None
+        return {"summary": self.summary, "log_bytes": log_bytes}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes on from `get_state`. Call it after `on_train_begin` and before the first epoch."""
+        self._earlier = self.summary = state["summary"]
+        self._start_meters()  # the optimizer's counts have been restored
+        if self._files and state["log_bytes"] is not None:
+            self._files.cut(state["log_bytes"])
+
+    def _start_meters(self) -> None:
+        model = self.model
+        remove_hook(model, self)  # a `fit` that raised has left its meter behind
+        self._meter = StepMeter(model, self._batch_size, self._count_objects)
+        self._ledger = Ledger(self._warmup_steps, self._from_all)
+        self._survey = Survey(model, self._meter, self._ledger, self._clock, self._from_all)
+        add_hook(model, self, self._meter)
+
+    def _summarize(self, fit_seconds: float = 0.0) -> None:
+        """Counts are those of the whole run. Speeds are this process's, if it has timed a step."""
+        found = {
+            **self._survey.summary(fit_seconds),
+            "first_step_seconds": self._first_step_seconds,
+        }
+        earlier_samples = self._earlier.get("samples", 0)
+        samples = found["samples"] + (math.nan if earlier_samples is None else earlier_samples)
+        found.update({} if found["timed_steps"] else self._earlier)
+        found.update(steps=self._steps(), **self._scaling())
+        found["samples"] = int(samples) if math.isfinite(samples) else None
+        self.summary = speed.without_nan(found)
 
     def _from_all(self, own: Any) -> list[Any]:
         """Each worker's value. Where they cannot be asked, they are taken to do as this one."""
@@ -154,9 +174,18 @@ class Throughput(keras.callbacks.Callback):
             return job.engine().gather_objects(own, "throughput")
         return [own] * job.size()
 
+    def _steps(self) -> int:
+        return self._earlier.get("steps", 0) + self._ledger.steps
+
     def _scaling(self) -> dict[str, Any]:
         counts = self._meter.counts
-        return {"loss_scale": counts.loss_scale, "skipped_steps": counts.skipped}
+        skipped = self._earlier.get("skipped_steps", 0) + counts.skipped
+        return {"loss_scale": counts.loss_scale, "skipped_steps": skipped}
+
+    def _close_files(self) -> None:
+        if self._files:
+            self._files.close()
+            self._files = None
 
 
 def share_among_workers(callbacks: list[Any]) -> None:

@@ -19,7 +19,8 @@ ROUTES = ("auto", "dense", "gather")
 COMPRESSIONS = (None, "float16")
 
 _LARGEST_SUM_LOG2 = 15  # half of float16's range, which leaves room for rounding
-_TOTALS = ("exchanges", "bytes", "waiting_seconds", "transfer_seconds")
+_BYTES = ("bytes", "gathered_bytes", "gathered_bytes_if_dense")
+_TOTALS = ("exchanges", *_BYTES, "waiting_seconds", "transfer_seconds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,8 @@ class Exchange:
         ]
         outgoing = [self._encode(t, factor) for t, factor in zip(reducible, before, strict=False)]
         summed = self._engine.allreduce(outgoing, f"{self._name}.sum") if outgoing else []
-        moved = 2 * sum(_bytes(tensor) for tensor in outgoing)
+        reduced = 2 * sum(_bytes(tensor) for tensor in outgoing)
+        gathered = if_dense = 0
 
         results = summed[: len(buckets)]
         for k, (table, gather) in enumerate(zip(tables, gathers, strict=True)):
@@ -100,8 +102,10 @@ class Exchange:
                 total = _either(gather, total, summed[place])
             results.append(total)
             row_bytes = self._row_bytes(table) + exchange_rows.INDEX_BYTES
-            moved += tf.cast(tf.reduce_sum(sent), tf.float64) * row_bytes
+            gathered += tf.cast(tf.reduce_sum(sent), tf.float64) * row_bytes
+            if_dense += tf.cast(gather, tf.float64) * 2 * table.shape[0] * self._row_bytes(table)
 
+        moved = [reduced + gathered, gathered, if_dense]
         self._count(moved, met - ready, _time_after(results) - met, gathers)
         if self._compressed:
             sources = zip(results, buckets + tables, after, strict=True)
@@ -111,8 +115,9 @@ class Exchange:
     def report(self) -> dict[str, Any]:
         """What this worker's exchanges have cost so far, and the routes of sparse gradients.
 
-        `bytes` is what a worker receives from a ring. `waiting_seconds` is spent until the
-        slowest worker has its gradients, and `transfer_seconds` after that.
+        `bytes` is what a worker receives from a ring. Of those, `gathered_bytes` were rows, which
+        the dense route would have sent as `gathered_bytes_if_dense`. `waiting_seconds` is spent
+        until the slowest worker has its gradients, and `transfer_seconds` after that.
         """
         totals = self._totals.numpy().tolist()
         report: dict[str, Any] = dict(zip(_TOTALS, totals, strict=False))
@@ -158,9 +163,9 @@ class Exchange:
             found[i] = tf.reshape(table, self._slots[i].spec.shape)
         return [found[i] for i in range(len(self._slots))]
 
-    def _count(self, moved: Tensor, waited: Tensor, took: Tensor, gathers: list[Tensor]) -> None:
-        received = moved * (self._engine.size - 1) / self._engine.size
-        step = [1, received, waited, took, *gathers]
+    def _count(self, moved: list[Any], waited: Tensor, took: Tensor, gathers: list[Tensor]) -> None:
+        share = (self._engine.size - 1) / self._engine.size
+        step = [1, *(count * share for count in moved), waited, took, *gathers]
         self._totals.assign_add(tf.stack([tf.cast(value, tf.float64) for value in step]))
 
 

@@ -8,19 +8,23 @@ import tensorflow as tf
 from toy import assert_same_weights, data, dense_model, fit
 
 import kerasperf as kp
-from kerasperf.callbacks import step_meter
+from kerasperf.callbacks import input_tap, pause_clock, step_meter
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The meter's clock, which moves only when a test moves it."""
+    """The meters' clock, which moves only when a test moves it."""
     now = types.SimpleNamespace(seconds=0.0)
 
     def advance(seconds):
         now.seconds += float(seconds)
         return np.float32(0)
 
-    monkeypatch.setattr(step_meter, "time", types.SimpleNamespace(perf_counter=lambda: now.seconds))
+    stopped = types.SimpleNamespace(
+        perf_counter=lambda: now.seconds, process_time=lambda: 0.0, clock_gettime=lambda _: 0.0
+    )
+    for module in (input_tap, pause_clock, step_meter):
+        monkeypatch.setattr(module, "time", stopped)
     return advance
 
 
