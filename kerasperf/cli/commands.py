@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis import record
+from kerasperf.callbacks.checkpoint_timing import parse_interval
 from kerasperf.cli import output
 from kerasperf.cli.flag_table import GROUPS, TASK_GROUPS
 from kerasperf.distribute import job, launcher
@@ -48,8 +49,8 @@ class Call:
 
 
 def train(call: Call) -> int:
-    if "results_dir" not in call.flags and "model" in call.flags:
-        folder = results.new_folder_name(call.flags["model"])
+    if "results_dir" not in call.flags:
+        folder = results.folder_for(_config(call, {}))
         flags, typed = (
             {**call.flags, "results_dir": folder},
             [f"--results_dir={folder}", *call.typed],
@@ -104,16 +105,23 @@ def install_horovod(call: Call) -> int:
     return 0
 
 
-def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
+def _config(call: Call, defaults: dict[str, Any]) -> RunConfig:
     if "model" not in call.flags:
         raise InputError(f"Give --model. `kerasperf {call.command} --help` lists the models.")
     _check_task_flags(call, call.flags["model"])
-    config = presets.configure(**defaults, **_settings_in(call))
+    return presets.configure(**defaults, **_settings_in(call))
+
+
+def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
+    config = _config(call, defaults)
+    parse_interval(config.checkpoint_every, "checkpoint_every")
     for name in ("tensorboard", "profile_steps"):
         if getattr(config, name) and config.results_dir is None:
             raise InputError(f"--{name} needs a --results_dir to write to.")
-    if config.results_dir is not None and not job.in_job():
-        results.check_unused(Path(config.results_dir))
+    if config.results_dir is not None and not job.in_job():  # before TensorFlow's slow start
+        trains = call.command == "train"
+        if not (trains and results.trained_before(config, {})):
+            results.check_unused(Path(config.results_dir), resumes=trains)
     if _starts_workers(call):
         return _start_workers(call, config)
     _join(call, config)
@@ -159,22 +167,32 @@ def _settings_in(call: Call) -> dict[str, Any]:
 
 def _starts_workers(call: Call) -> bool:
     check_count("workers", call.flags.get("workers", 1))
-    return call.flags.get("workers", 1) > 1 and not job.in_job()
+    check_count("max_restarts", restarts := call.flags.get("max_restarts", 0), 0)
+    if restarts and job.in_job():
+        raise InputError(
+            "--max_restarts is for jobs that kerasperf starts. Have your scheduler run the same "
+            "command again instead."
+        )
+    return bool(restarts or call.flags.get("workers", 1) > 1) and not job.in_job()
 
 
 def _start_workers(call: Call, config: RunConfig) -> int:
     """Runs this same command as a job."""
     downloads = "pretrained" in call.flags and not os.path.isdir(str(config.pretrained))
-    options = {name: call.flags[name] for name in ("engine", "timeout") if name in call.flags}
+    options = {k: v for k, v in call.flags.items() if k in ("engine", "timeout", "max_restarts")}
+    arguments = call.relaunch or [call.command, *call.typed]
+    once = ["--max_restarts=0"] if "max_restarts" in options else []  # restarting is not theirs
     return launcher.launch(
-        [sys.executable, "-m", "kerasperf", *(call.relaunch or [call.command, *call.typed])],
-        call.flags["workers"],
+        [sys.executable, "-m", "kerasperf", *arguments, *once],
+        call.flags.get("workers", 1),
         isolate=call.flags.get("isolate", not downloads),
         **options,
     )
 
 
 def _join(call: Call, config: RunConfig) -> None:
+    if config.profile_steps and call.command in ("train", "benchmark"):
+        os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")  # lets Timeline switch Horovod's on
     init(config.precision, **{k: value for k, value in call.flags.items() if k in INIT_ARGUMENTS})
     if call.flags.get("workers", job.size()) != job.size():
         raise InputError(

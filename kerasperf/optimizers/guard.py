@@ -56,6 +56,10 @@ class Guard:
 
         add_hook(model, self, hook)
 
+    def look_again(self) -> None:
+        """Reads the count of skips after the next step, since it may have been loaded."""
+        self._until_limit = 0
+
     def _check(self, model: Any | None, steps: int) -> None:
         # Reading a variable waits for the device, so it is read only when the limit may be near.
         self._until_limit -= steps

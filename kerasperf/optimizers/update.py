@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -104,6 +104,17 @@ class Update:
             tf.cond(full, lambda: self._close_window(gradients, xla), lambda: None)
         self._guard.watch(gradients.model, self._remember_statistics)
 
+    def has_open_window(self) -> bool:
+        """Whether micro-batches have been summed that no update has used yet."""
+        return bool(int(self._state.micro_steps))
+
+    def resume(self, *, keep_window: bool) -> None:
+        """Catches up with variables that have been loaded in the middle of a `fit`."""
+        if not keep_window:
+            self._empty_window(range(len(self._state.sums)))
+        self._remember_statistics()
+        self._guard.look_again()
+
     def _prepare(self, model: Any | None) -> bool:
         """Does what the first step needs. False: its gradients belong to weights now replaced."""
         eager, valid = tf.executing_eagerly(), True
@@ -149,6 +160,10 @@ class Update:
         sums = {place: tf.convert_to_tensor(state.sums[place]) for place in places}
         shares = 1.0, tf.convert_to_tensor(state.window_weight)
         self._average_and_apply(dataclasses.replace(last, dense=sums, shares=shares), xla)
+        self._empty_window(places)
+
+    def _empty_window(self, places: Iterable[int]) -> None:
+        state = self._state
         for variable in [state.window_weight, state.micro_steps, *(state.sums[p] for p in places)]:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
 

@@ -15,8 +15,9 @@ from kerasperf.distribute import job
 from kerasperf.models import registry
 from kerasperf.models.classification_loss import SmoothedCrossentropy, TopK
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.notices import notice, printable
+from kerasperf.runtime.notices import notice
 from kerasperf.tasks.config import RunConfig
+from kerasperf.tasks.predictions import file_lines
 from kerasperf.tasks.task import Task, TrainingData
 
 STORED = "images.json"
@@ -64,7 +65,8 @@ class Classification(Task):
         self._class_names = self._data.class_names
         if self._data.train is None:
             raise InputError(f"{config.data_dir} has no train/ folder and no train-* records.")
-        identity = {"images": len(self._data.train), "classes": self._class_names}
+        identity: dict[str, Any] = {"images": len(self._data.train), "classes": self._class_names}
+        identity["content"] = self._data.train.fingerprint()
         job.require_same("data", identity)
         batches = self._data.train.for_training(
             self._transform,
@@ -151,7 +153,14 @@ class Classification(Task):
     def predict(self, model: Any, source: str | None) -> Iterator[str]:
         if source is None:
             raise InputError("Give --input: an image, or a folder of images.")
-        unread = []
+        return file_lines(self._classify(model, source))
+
+    def explain_data_error(self) -> None:
+        for split in (self._data.train, self._data.val) if self._data else ():
+            if split is not None:
+                split.raise_if_stopped()
+
+    def _classify(self, model: Any, source: str) -> Iterator[tuple[str, list[str], str | None]]:
         for batch in images.images_to_predict(
             source, self._transform, self._batch_size, self._dtype
         ):
@@ -160,19 +169,7 @@ class Classification(Task):
             )
             for path, row, error in zip(batch.paths, chances, batch.errors, strict=True):
                 best = int(np.argmax(row))
-                if error is None:
-                    yield _line(path, self._class_names[best], f"{row[best]:.4f}")
-                else:
-                    unread.append(f"{path}: {error}")
-                    yield _line(path, "", f"error: {error}")
-        if unread:
-            others = f" {len(unread) - 1} more could not be read." if len(unread) > 1 else ""
-            raise InputError(f"{unread[0].rstrip('.')}.{others}")
-
-    def explain_data_error(self) -> None:
-        for split in (self._data.train, self._data.val) if self._data else ():
-            if split is not None:
-                split.raise_if_stopped()
+                yield path, [self._class_names[best], f"{row[best]:.4f}"], error
 
     def _open_for_evaluation(self) -> images.ImageData:
         if self.config.data_dir is None:
@@ -191,7 +188,3 @@ class Classification(Task):
         broken = {name for names in found for name in names}
         split.raise_if_stopped(broken)
         return len(broken)
-
-
-def _line(*fields: str) -> str:
-    return "\t".join(printable(field).replace("\n", "\\n") for field in fields)

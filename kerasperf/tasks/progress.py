@@ -16,11 +16,15 @@ _SHOWN = {"loss": "loss {:.4f}", "samples_per_second": "{:.4g} samples/s"}
 
 
 class Progress(keras.callbacks.Callback):
-    """A bar with the time left on a terminal; elsewhere, a line now and then. Rank 0 shows it."""
+    """A bar with the time left on a terminal; elsewhere, a line now and then. Rank 0 shows it.
 
-    def __init__(self, steps: int) -> None:
+    It counts from `first_step`, where a run was resumed, to `steps`.
+    """
+
+    def __init__(self, steps: int, first_step: int = 0) -> None:
         super().__init__()
-        self._steps, self._done, self._epoch = steps, 0, 0
+        self._steps, self._done, self._epoch = steps, first_step, 0
+        self._first_step = first_step
         self._first = self._printed = time.monotonic()
         self._shown = job.rank() == 0
         console = Console(stderr=True)
@@ -32,7 +36,7 @@ class Progress(keras.callbacks.Callback):
             redirect_stdout=False,
             disable=not (self._shown and console.is_terminal),
         )
-        self._row = self._bar.add_task("compiling", total=steps)
+        self._row = self._bar.add_task("compiling", total=steps, completed=first_step)
 
     def __enter__(self) -> "Progress":
         if not self._bar.disable:
@@ -47,7 +51,7 @@ class Progress(keras.callbacks.Callback):
         self._epoch = epoch + 1
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any]) -> None:
-        now, is_first = time.monotonic(), self._done == 0
+        now, is_first = time.monotonic(), self._done == self._first_step
         self._first = now if is_first else self._first
         self._done += self.model.steps_per_execution
         if not self._bar.disable:
@@ -65,7 +69,8 @@ class Progress(keras.callbacks.Callback):
         parts = [f"step {self._done}/{self._steps}"]
         if self.params["epochs"] > 1:
             parts.append(f"epoch {self._epoch}/{self.params['epochs']}")
-        timed = self._done - self.model.steps_per_execution  # the first call compiles
+        # The first call compiles.
+        timed = self._done - self._first_step - self.model.steps_per_execution
         if timed:
             left = (now - self._first) / timed * (self._steps - self._done)
             parts.append(f"{datetime.timedelta(seconds=round(left))} left")

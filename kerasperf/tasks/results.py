@@ -1,43 +1,142 @@
-"""Claims a results folder, and puts a run's summary together."""
+"""Finds and claims a results folder, and puts a run's summary together. Imports no TensorFlow."""
 
+import contextlib
 import dataclasses
 import datetime
+import hashlib
+import json
 import os
 import platform
-import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis import record
+from kerasperf.callbacks.checkpoint_files import LOCK, CheckpointFiles, changes, claimed
 from kerasperf.distribute import job
+from kerasperf.distribute.agreement import from_first
 from kerasperf.runtime import settings
-from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.errors import InputError, JobError
+from kerasperf.runtime.files import locked
 from kerasperf.runtime.version import VERSION
-from kerasperf.tasks.config import RunConfig
+from kerasperf.tasks.config import PATHS, RunConfig
+
+# In a summary, between the saving of the model and the end of its evaluation.
+PENDING = "evaluation_pending"
+_RESULTS = Path("results")
+_LONGEST_SETTING = 60
+# These may change when a run is resumed. Data is compared by its content, not by its place.
+_FREE = (
+    *PATHS,
+    *("checkpoint_every", "keep_checkpoints", "profile_steps", "tensorboard", "warmup_steps"),
+    *("eval_every", "eval_crop_fraction", "beam_size", "length_penalty", "bleu_tokenizer"),
+    *("xla", "sparse", "conv_layout"),
+)
 
 
-def new_folder_name(model: str) -> str:
-    """Where a run goes when the user names no folder."""
-    return f"results/{model}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+def folder_for(config: RunConfig) -> str:
+    """Where a run goes when the user names no folder: where it was stopped, or to a new one."""
+    own = {name: value for name, value in vars(config).items() if name != "results_dir"}
+    own = {name: value for name, value in own.items() if name in PATHS or name not in _FREE}
+    for folder in sorted(_RESULTS.glob(f"{config.model}-*"), reverse=True):
+        with contextlib.suppress(InputError, OSError):
+            is_same = not changes(record.read_json(folder / record.CONFIG), own)
+            if is_same and _is_unfinished(folder):
+                with locked(folder / LOCK, wait=False):
+                    return str(folder)
+    return str(_RESULTS / f"{config.model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
 
 
-def check_unused(folder: Path) -> None:
-    """Refuses a folder that holds a finished run or a model."""
-    for name in (record.SUMMARY, record.MODEL):
+def deciding_settings(config: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, and the `identity` of the data, that make two runs the same run."""
+    flags = {f"--{name}": value for name, value in config.items() if name not in _FREE}
+    return {**flags, **{f"the training data ({name})": v for name, v in brief(data).items()}}
+
+
+def brief(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, with a hash in the place of each long one."""
+    texts = {name: json.dumps(value).encode() for name, value in values.items()}
+    long = {name: text for name, text in texts.items() if len(text) > _LONGEST_SETTING}
+    return {
+        **values,
+        **{name: hashlib.sha256(text).hexdigest()[:12] for name, text in long.items()},
+    }
+
+
+def trained_before(config: RunConfig, data: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The summary of this run, if its training has ended. Refuses the folder of another run."""
+    if config.results_dir is None or not os.path.exists(Path(config.results_dir, record.SUMMARY)):
+        return None
+    folder = Path(config.results_dir)
+    summary = record.read_summary(folder)
+    if not (folder / record.MODEL).exists():
+        raise _holds_a_run(folder, record.SUMMARY)
+    stored = deciding_settings(summary["config"], summary.get("data_identity", {}))
+    if difference := changes(stored, deciding_settings(vars(config), data)):
+        raise _holds_a_run(folder, difference)
+    return summary
+
+
+def check_unused(folder: Path, *, resumes: bool = False) -> None:
+    """Refuses a folder with a finished run, or with what a stopped one left unless it `resumes`."""
+    is_stopped = _has_checkpoints(folder)
+    taken = [record.SUMMARY] if resumes and is_stopped else [record.SUMMARY, record.MODEL]
+    for name in taken:
         if os.path.exists(folder / name):
-            raise InputError(f"{folder} holds a run already ({name}). Give another --results_dir.")
+            raise _holds_a_run(folder, name)
+    if is_stopped and not resumes:
+        raise _holds_a_run(folder, record.CHECKPOINTS)
 
 
-def claim(folder: Path) -> None:
-    """Makes sure, before any training, that the run can be stored in `folder`."""
-    try:
-        check_unused(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        if (folder / record.METRICS).exists():  # from a run that did not finish
+@contextlib.contextmanager
+def held(config: RunConfig) -> Iterator[None]:
+    """Keeps other jobs out of the run's folder. One that was made for nothing is removed."""
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> None:
+            if config.results_dir is not None:
+                folder = Path(config.results_dir)
+                new = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
+                stack.enter_context(claimed(folder))
+                stack.callback(_remove_if_empty, new)
+
+        from_first(claim)
+        yield
+
+
+def begin(folder: Path, config: RunConfig) -> None:
+    """Readies a folder for a run that starts at its first step."""
+    with writing_to(folder):
+        if (folder / record.METRICS).exists():  # of a run that reached no checkpoint
             (folder / record.METRICS).replace(folder / f"unfinished-{record.METRICS}")
+        record.write_json(folder / record.CONFIG, vars(config))
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Words the error of a full or broken disk."""
+    try:
+        yield
     except OSError as error:
-        raise InputError(f"{folder}: cannot write results there: {error.strerror}.") from error
+        cause = os.strerror(error.errno) if error.errno else error
+        raise JobError(
+            f"{folder}: cannot write results there: {cause}. Put that right, and run the same "
+            "command again."
+        ) from error
+
+
+def open_model(path: Path) -> Any:
+    """A run's model, without its optimizer."""
+    from kerasperf.training.saving import load_model
+
+    try:
+        return load_model(path, compile=False)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        cause = str(error).splitlines()[0][:200]
+        raise InputError(f"{path}: the model cannot be loaded: {cause}") from error
 
 
 def describe(config: RunConfig, model: Any) -> dict[str, Any]:
@@ -49,6 +148,7 @@ def describe(config: RunConfig, model: Any) -> dict[str, Any]:
     return {
         "model": config.model,
         "precision": config.precision,
+        "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         "workers": job.size(),
         "engine": job.engine().name,
         "config": dataclasses.asdict(config),
@@ -62,3 +162,29 @@ def describe(config: RunConfig, model: Any) -> dict[str, Any]:
             "xla": bool(model.jit_compile),
         },
     }
+
+
+def _holds_a_run(folder: Path, sign: str) -> InputError:
+    return InputError(f"{folder} holds a run already ({sign}). Give another --results_dir.")
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    try:
+        return bool(CheckpointFiles(folder / record.CHECKPOINTS).paths())
+    except OSError:  # claiming the folder will say why
+        return False
+
+
+def _is_unfinished(folder: Path) -> bool:
+    if (folder / record.SUMMARY).exists():
+        return PENDING in record.read_summary(folder)
+    return _has_checkpoints(folder)
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    """`folders` are the run's, then its parents."""
+    with contextlib.suppress(OSError):
+        if folders and os.listdir(folders[0]) == [LOCK]:
+            (folders[0] / LOCK).unlink()
+            for folder in folders:
+                folder.rmdir()

@@ -1,6 +1,5 @@
 """`evaluate` and `predict`: using a stored run, or published weights."""
 
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,10 @@ from kerasperf.analysis.speed import without_nan
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.tasks import results
 from kerasperf.tasks import task as tasks
 from kerasperf.tasks.config import PATHS, RunConfig
 from kerasperf.tasks.training import compile_model, explained_errors
-from kerasperf.training.saving import load_model
 
 
 def evaluate(config: RunConfig) -> dict[str, Any]:
@@ -43,13 +42,7 @@ def _open(config: RunConfig) -> tuple[tasks.Task, Any]:
     if not path.exists():
         raise InputError(f"{path} does not exist. `train` saves a model; `benchmark` does not.")
     task.restore(path.parent)
-    try:
-        model = load_model(path, compile=False)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        cause = str(error).splitlines()[0][:200]
-        raise InputError(f"{path}: the model cannot be loaded: {cause}") from error
+    model = results.open_model(path)
     task.check_restored(model)
     return task, model
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -106,6 +106,10 @@ class Task(abc.ABC):
     def metrics(self) -> list[Any]:
         """The Keras metrics to compile with."""
         return []
+
+    def rates(self, speed: Mapping[str, Any]) -> dict[str, float | None]:
+        """Further speed fields of the summary, from those of `Throughput.summary`."""
+        return {}
 
     def check_restored(self, model: Any) -> None:  # noqa: B027
         """Raises `InputError` if what `restore` read does not belong to this stored model."""

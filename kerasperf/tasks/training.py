@@ -12,50 +12,66 @@ import tensorflow as tf
 from kerasperf.analysis import record
 from kerasperf.analysis.speed import without_nan
 from kerasperf.callbacks.throughput import Throughput, share_among_workers
+from kerasperf.callbacks.timeline import Timeline
 from kerasperf.distribute import job
+from kerasperf.distribute.agreement import from_first
 from kerasperf.runtime.devices import current_device
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import written_whole
 from kerasperf.runtime.notices import notice
+from kerasperf.tasks import course as courses
 from kerasperf.tasks import results
 from kerasperf.tasks import task as tasks
 from kerasperf.tasks.config import PATHS, RunConfig
 from kerasperf.tasks.optimization import create_optimizer, optimizer_class
 from kerasperf.tasks.progress import Progress
 from kerasperf.training.compilation import compile
+from kerasperf.training.job_callbacks import share_weights
 
 Summary = dict[str, Any]
 
 
 def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
-    """Trains on the user's data, saves the model, and evaluates it if there is data for that."""
-    task = tasks.create(config)
+    """Trains on the user's data, saves the model, and evaluates it if there is data for that.
+
+    In the folder of a run that was stopped, it does what is left of those.
+    """
+    task = _create_task(config)
     if not task.has_real_data:
         raise InputError(
             f"Training {config.model} needs data: give {task.data_flags}. To time it on synthetic "
             "data, use `kerasperf benchmark`."
         )
-    model, summary = _fit(task, callbacks, in_epochs=True)
-    folder = _folder_of(config)
-    if folder:  # before the evaluation, so that a fault in its data cannot lose the training
-        task.save(folder)
-        model.save(folder / record.MODEL)
-        record.write_json(folder / record.SUMMARY, summary)
-    if task.has_evaluation_data:
-        with explained_errors(task):
-            summary["metrics"].update(without_nan(task.evaluate(model)))
-    if folder:
-        record.write_json(folder / record.SUMMARY, summary)
+    summary = from_first(lambda: results.trained_before(config, {}))
+    if summary is not None:
+        identity = task.training_data().identity
+        from_first(lambda: results.trained_before(config, identity))
+        if results.PENDING not in summary:
+            notice(f"the run in {config.results_dir} has finished. Nothing is changed.")
+            return summary
+    with results.held(config):
+        if summary is None:
+            model, summary = _fit(task, callbacks, in_epochs=True)
+            # Before the evaluation, so that a fault in its data cannot lose the training.
+            _store(task, {**summary, results.PENDING: True}, model)
+        else:
+            del summary[results.PENDING]
+            model = _trained_model(task)
+        if task.has_evaluation_data:
+            with explained_errors(task):
+                summary["metrics"].update(without_nan(task.evaluate(model)))
+        _store(task, summary)
     return summary
 
 
 def benchmark(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
     """Times training steps, or forward passes, and saves no model."""
-    task = tasks.create(config)
+    task = _create_task(config)
     if not task.has_real_data:
         notice(f"timing synthetic data. To time real data, give {task.data_flags}.")
-    _, summary = _fit(task, callbacks, in_epochs=False)
-    if folder := _folder_of(config):
-        record.write_json(folder / record.SUMMARY, summary)
+    with results.held(config):
+        _, summary = _fit(task, callbacks, in_epochs=False)
+        _store(task, summary)
     return summary
 
 
@@ -93,17 +109,42 @@ def _folder_of(config: RunConfig) -> Path | None:
     return None if config.results_dir is None or job.rank() > 0 else Path(config.results_dir)
 
 
-def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[Any, Summary]:
-    config = task.config
+def _create_task(config: RunConfig) -> tasks.Task:
+    task = tasks.create(config)
     optimizer_class(config.optimizer)  # a mistyped name fails before the data is read
     # Hosts may mount the same files in different places.
     job.require_same("settings", {k: v for k, v in vars(config).items() if k not in PATHS})
     keras.utils.set_random_seed(config.seed)
-    data = task.training_data()
-    steps, per_epoch = _plan_steps(config, data.steps_per_epoch)
-    model = task.create_model()
-    if folder := _folder_of(config):
-        results.claim(folder)
+    return task
+
+
+def _store(task: tasks.Task, summary: Summary, model: Any = None) -> None:
+    """The summary comes last, since it says that the rest is whole."""
+    if folder := _folder_of(task.config):
+        with results.writing_to(folder):
+            if model is not None:
+                task.save(folder)
+                with written_whole(folder / record.MODEL) as partial:
+                    model.save(partial)
+            record.write_json(folder / record.SUMMARY, summary)
+
+
+def _trained_model(task: tasks.Task) -> Any:
+    """The model of a run that was stopped in its evaluation."""
+    notice(f"the model in {task.config.results_dir} is trained; only its evaluation is left.")
+    model, path = task.create_model(), Path(str(task.config.results_dir), record.MODEL)
+    from_first(lambda: model.set_weights(results.open_model(path).get_weights()))
+    share_weights(model)
+    compile_model(task, model, "sgd")
+    return model
+
+
+def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[Any, Summary]:
+    config, folder = task.config, _folder_of(task.config)
+    saves = in_epochs and config.results_dir is not None
+    from_first(lambda: results.check_unused(folder, resumes=saves) if folder else None)
+    course = courses.from_checkpoint(task) if saves else courses.from_start(task)
+    data, model = course.data, task.create_model()
     throughput = Throughput(
         folder,
         tensorboard=config.tensorboard and folder is not None,
@@ -111,20 +152,25 @@ def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[An
         count_objects=data.count_objects,
         batch_size=config.batch_size if config.forward_only else None,
     )
-    callbacks = [throughput, *extra, _StopAfter(steps)]
+    callbacks = [throughput, *extra, *courses.callbacks_for(task, course, saves=saves)]
     if in_epochs and config.eval_every and task.has_evaluation_data:
         callbacks.insert(0, _Evaluate(task))
+    if config.profile_steps:
+        callbacks.append(Timeline(str(config.results_dir), config.profile_steps))
     if config.forward_only:
         model = _ForwardOnly(model, config)
         share_among_workers(callbacks)
     else:
-        compile_model(task, model, create_optimizer(config, steps, per_epoch))
+        compile_model(task, model, create_optimizer(config, course.steps, course.per_epoch))
+    if folder and not course.resumed:
+        results.begin(folder, config)
 
-    per_epoch = per_epoch if in_epochs else steps
-    with Progress(steps) as progress, explained_errors(task):
+    per_epoch = course.per_epoch if in_epochs else course.steps
+    steps = course.steps_taken + course.end - course.first
+    with Progress(steps, course.steps_taken) as progress, explained_errors(task):
         history = model.fit(
             data.dataset,
-            epochs=math.ceil(steps / per_epoch),
+            epochs=math.ceil(course.end / per_epoch),
             steps_per_epoch=per_epoch,
             callbacks=[*callbacks, progress],
             shuffle=False,
@@ -135,41 +181,18 @@ def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[An
     summary = {
         **results.describe(config, model),
         "data": "real" if task.has_real_data else "synthetic",
+        "data_identity": results.brief(data.identity),
         "objects": task.objects,
         **throughput.summary,
+        **task.rates(throughput.summary),
         "examples": task.examples(),
         "metrics": {"loss": _last(history.history.get("loss", []))},
     }
     return model, without_nan(summary)
 
 
-def _plan_steps(config: RunConfig, steps_per_epoch: int | None) -> tuple[int, int]:
-    """The steps of the run and of an epoch, in whole calls and whole updates."""
-    if config.steps is None and steps_per_epoch is None:
-        raise InputError("Synthetic data has no epochs. Give --steps.")
-    whole = math.lcm(config.steps_per_execution, config.accumulation_steps)
-    per_epoch = math.ceil((steps_per_epoch or config.steps or 1) / whole) * whole
-    steps = math.ceil((config.steps or per_epoch * (config.epochs or 1)) / whole) * whole
-    if config.steps not in (None, steps):
-        notice(f"running {steps} steps, so that the last update and the last call are whole.")
-    return steps, per_epoch
-
-
 def _last(values: Sequence[float]) -> float | None:
     return values[-1] if values else None
-
-
-class _StopAfter(keras.callbacks.Callback):
-    """Ends the run within its last epoch."""
-
-    def __init__(self, steps: int) -> None:
-        super().__init__()
-        self._left = steps
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._left -= self.model.steps_per_execution
-        if self._left <= 0:
-            self.model.stop_training = True
 
 
 class _Evaluate(keras.callbacks.Callback):

@@ -94,6 +94,7 @@ def init(
         notices.set_speaker(True)
         job.set_engine(SingleEngine())
     elif placement:
+        _require_tensorflow(placement)
         joined, _watchdog = joining.join(placement, engine, seconds, on_gpu=chosen.device.is_gpu)
         job.set_engine(joined)
         job.require_same("settings", {"precision": precision, **_versions()})
@@ -106,6 +107,16 @@ def init(
 
         wide_convolutions.watch()
     return chosen
+
+
+def _require_tensorflow(placement: Placement) -> None:
+    import keras
+
+    if (backend := keras.config.backend()) != "tensorflow":
+        raise JobError(
+            f"{placement}, but jobs need Keras's TensorFlow backend, and this is {backend}. Set "
+            "KERAS_BACKEND=tensorflow."
+        )
 
 
 def _versions() -> dict[str, str]:

@@ -6,7 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasperf.callbacks.checkpoint_timing import GO_ON, Timing
 from kerasperf.distribute import job, replicas
+from kerasperf.distribute.agreement import poll
 from kerasperf.optimizers.distributed import update_of
 from kerasperf.optimizers.statistics import statistics_of
 from kerasperf.runtime.errors import JobError
@@ -44,17 +46,6 @@ class _RestoreOnly(keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._backup.set_model(self.model)
         self._backup.on_train_begin(logs)
-
-
-@tf.function(autograph=False)
-def _from_each(question: str, own: Any) -> Any:
-    place = tf.one_hot(job.rank(), job.size(), dtype=tf.int64)
-    return job.engine().allreduce([place * own], question)[0]
-
-
-def _poll(question: str, own: int) -> list[int]:
-    """Every worker's answer, in rank order."""
-    return _from_each(question, tf.constant(int(own), tf.int64)).numpy().tolist()
 
 
 class Opening(keras.callbacks.Callback):
@@ -95,6 +86,9 @@ class Opening(keras.callbacks.Callback):
         self._length_is_certain = all(certain)
         add_hook(self.model, self, self._train)
 
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self._training = {}
+
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         logs.update(as_python(self._training))
         self._epoch_logs = dict(logs)
@@ -114,7 +108,7 @@ class Opening(keras.callbacks.Callback):
     def _train(self, run: Callable[[Any], Logs], iterator: Any) -> Logs:
         if not self._length_is_certain:
             batches = take(iterator, self.model.steps_per_execution)
-            counts = _poll("batches left", len(batches))
+            counts = poll("batches left", len(batches))
             if min(counts) < max(counts):
                 notice(
                     f"rank {counts.index(min(counts))} ran out of data before the others, so the "
@@ -141,17 +135,25 @@ class Opening(keras.callbacks.Callback):
 
 
 class Closing(keras.callbacks.Callback):
-    """Shares what the user's callbacks have done: restored weights, or asked for a stop."""
+    """Shares what the user's callbacks have done: restored weights, or asked for a stop.
+
+    Args:
+        timing: That of a `Checkpoint`. Its question travels with this one, to save a collective.
+    """
+
+    def __init__(self, timing: Timing | None) -> None:
+        super().__init__()
+        self._timing = timing
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._is_first_epoch, self._wants_to_stop = True, False
         model, team = self.model, update_of(self.model.optimizer).team
         # Keras may call a model built before its layers are. The first step then does this.
-        if not all(_poll("built", model.built and all(layer.built for layer in model.layers))):
+        if not all(poll("built", model.built and all(layer.built for layer in model.layers))):
             return
         if type(model).train_step is keras.Model.train_step:
             model.optimizer.build(model.trainable_weights)
-        if all(_poll("built", model.optimizer.built)):
+        if all(poll("built", model.optimizer.built)):
             team.start(model)
         else:
             share_weights(model)
@@ -159,7 +161,7 @@ class Closing(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         if self._is_first_epoch:
             self._is_first_epoch = False
-            if len(set(epochs := _poll("first epoch", epoch))) > 1:
+            if len(set(epochs := poll("first epoch", epoch))) > 1:
                 raise JobError(
                     f"The workers start at different epochs: {epochs}. Give all the same "
                     "initial_epoch, and BackupAndRestore a folder that all can read."
@@ -176,13 +178,17 @@ class Closing(keras.callbacks.Callback):
         replicas.copy_from_first([*self.model.trainable_weights, *statistics_of(self.model)])
 
     def _agree_on_stopping(self) -> None:
-        agreed = any(_poll("stop", self._wants_to_stop or bool(self.model.stop_training)))
+        wish = self._timing.wish() if self._timing else GO_ON
+        answers = poll("stop", 2 * wish + (self._wants_to_stop or bool(self.model.stop_training)))
+        if self._timing:
+            self._timing.heard = max(answers) // 2
+        agreed = any(answer % 2 for answer in answers)
         # A signal's handler may have asked while this worker waited. The next poll hears of it.
         self._wants_to_stop, self.model.stop_training = bool(self.model.stop_training), agreed
 
 
 def share_weights(model: Any) -> None:
     """Gives all workers rank 0's weights, if the model is built."""
-    if all(_poll("built", model.built)):
+    if all(poll("built", model.built)):
         job.require_same("models", replicas.describe(model.weights))
         replicas.copy_from_first(model.weights)

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasperf.callbacks.checkpoint import timings_of
 from kerasperf.callbacks.throughput import share_among_workers
 from kerasperf.distribute import job, sharding
 from kerasperf.distribute.saves import make_saves_atomic
@@ -41,12 +42,13 @@ class JobFit:
         validates = options.get("validation_data") is not None or options.get("validation_split")
         plan = {"epochs": int(options.get("epochs", 1)), "validation": bool(validates)}
         plan["validation_freq"] = options.get("validation_freq", 1)
-        job.require_same("calls of fit", plan)
+        callbacks = _callbacks_in(options)
+        timings = timings_of(callbacks)
+        job.require_same("calls of fit", {**plan, "Checkpoint callbacks": len(timings)})
         lasts = _even_out(options)
         opening = Opening(self._job_metrics(), length_is_certain=lasts)
-        callbacks = _callbacks_in(options)
         share_among_workers(callbacks)
-        options["callbacks"] = [opening, *callbacks, Closing()]
+        options["callbacks"] = [opening, *callbacks, Closing(next(iter(timings), None))]
         if "validation_data" in options:
             options["validation_data"] = sharding.for_evaluation(options["validation_data"])
         self._fitting = opening

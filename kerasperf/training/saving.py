@@ -11,7 +11,6 @@ import keras
 
 from kerasperf import layers, models, optimizers
 from kerasperf.runtime.errors import InputError
-from kerasperf.training.compilation import adapt
 
 
 def load_model(
@@ -30,10 +29,21 @@ def load_model(
         raise InputError(f"{path}: there is no such file.")
     if not str(path).endswith(".keras") or not zipfile.is_zipfile(path):
         raise InputError(f"{path}: this is not a .keras file, or it was cut short.")
-    for package in (layers, models, optimizers):  # importing a class registers it with Keras
-        for module in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"{package.__name__}.{module.name}")
+    _register_classes()
     model = keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=True)
-    if model.compiled:
+    if model.compiled and keras.config.backend() == "tensorflow":
+        from kerasperf.training.compilation import adapt
+
         adapt(model)
     return model
+
+
+def _register_classes() -> None:
+    """Importing a class registers it with Keras. Another backend may have no TensorFlow."""
+    for package in (layers, models, optimizers):
+        for module in pkgutil.iter_modules(package.__path__):
+            try:
+                importlib.import_module(f"{package.__name__}.{module.name}")
+            except ModuleNotFoundError as error:
+                if error.name != "tensorflow":
+                    raise

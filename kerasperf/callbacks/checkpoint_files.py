@@ -1,0 +1,196 @@
+"""A folder of checkpoints. Imports no TensorFlow.
+
+A checkpoint is one zip file: `manifest.json`, and a `.npy` file for each array. Zip keeps a CRC-32
+of every member.
+"""
+
+import contextlib
+import dataclasses
+import json
+import re
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerasperf.analysis import record
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import locked, remove_partials, written_whole
+from kerasperf.runtime.notices import notice
+from kerasperf.runtime.version import VERSION
+
+FORMAT = 1
+LOCK = ".lock"
+Manifest = dict[str, Any]
+_MANIFEST = "manifest.json"
+_NAME = re.compile(r"step-(\d+)-epoch-(\d+)(-best)?\.npz")
+# What zipfile, JSON and NumPy raise for bytes that have changed.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, LookupError, ValueError, RuntimeError)
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """How far a run has come.
+
+    Attributes:
+        step: The steps so far.
+        epoch, batch: The epochs that have ended, and the steps of the open one.
+        steps_per_epoch: None where Keras does not know it.
+        stride: The fewest steps that make whole calls and whole updates.
+        workers: The size of the job.
+    """
+
+    step: int
+    epoch: int
+    batch: int
+    steps_per_epoch: int | None
+    stride: int
+    workers: int
+
+    def moved_to(self, workers: int, steps_per_epoch: int | None) -> "Position":
+        """The start of the update at which a job of this size has seen as much of the epoch."""
+        if workers == self.workers:
+            return self
+        batch = self.batch - self.batch % self.stride
+        if steps_per_epoch and self.steps_per_epoch:
+            batch = batch * steps_per_epoch // self.steps_per_epoch
+        else:
+            batch = batch * self.workers // workers
+        batch -= batch % self.stride
+        return Position(self.step, self.epoch, batch, steps_per_epoch, self.stride, workers)
+
+    def data_step(self, workers: int, steps_per_epoch: int) -> int:
+        """The batch, counted over all epochs, that a job of this size goes on with."""
+        return self.epoch * steps_per_epoch + self.moved_to(workers, steps_per_epoch).batch
+
+
+class CheckpointFiles:
+    """Reads and writes the checkpoints in `folder`. In a job, rank 0 alone uses it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def paths(self) -> list[Path]:
+        """The checkpoints, from the oldest."""
+        found = [path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
+        return sorted(found, key=_order)
+
+    def newest(self, *, best: bool = False, set_aside: bool = False) -> Manifest | None:
+        """The manifest, with its `file`, of the newest sound checkpoint; None in an empty folder.
+
+        Args:
+            best: Whether to look only at those that were the best so far.
+            set_aside: Whether to rename newer, damaged ones, so that they are not kept as good.
+        """
+        paths = [path for path in self.paths() if _is_best(path) or not best]
+        for count, path in enumerate(reversed(paths)):
+            if (manifest := _read_if_sound(path)) is None:
+                continue
+            for damaged in paths[len(paths) - count :]:
+                notice(f"{damaged} is damaged. Using the last good checkpoint, {path.name}.")
+                if set_aside:
+                    damaged.rename(damaged.with_suffix(".damaged"))
+            return {**manifest, "file": path.name}
+        if paths:
+            raise InputError(
+                f"{paths[-1]} is damaged, and there is no good checkpoint before it. To start "
+                f"anew, delete {self.folder}."
+            )
+        return None
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        """The arrays of a checkpoint that `newest` has found sound."""
+        try:
+            with np.load(self.folder / name, allow_pickle=False) as archive:
+                return {key: archive[key] for key in archive.files if key != _MANIFEST}
+        except _DAMAGE as error:
+            raise InputError(f"{self.folder / name} cannot be read: {error}") from error
+
+    def write(
+        self, manifest: Manifest, arrays: Mapping[str, np.ndarray], *, is_best: bool, keep: int
+    ) -> None:
+        """Adds a checkpoint, then deletes all but those of the last `keep` steps and the best."""
+        name = "step-{step:08d}-epoch-{epoch:04d}".format(**manifest["position"])
+        path = self.folder / f"{name}{'-best' * is_best}.npz"
+        text = json.dumps({"format": FORMAT, "kerasperf": VERSION, **manifest})
+        with written_whole(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+            archive.writestr(_MANIFEST, text, zipfile.ZIP_DEFLATED)
+            for key, array in arrays.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+        paths = self.paths()
+        last_of_each_step = list({_order(path)[0]: path for path in paths}.values())
+        kept = [*last_of_each_step[-keep:], *list(filter(_is_best, paths))[-1:]]
+        for old in set(paths) - set(kept):
+            with contextlib.suppress(OSError):
+                old.unlink()
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Creates `folder`, makes sure that it can be written, and keeps other jobs out of it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder / LOCK, wait=False))
+            tempfile.TemporaryFile(dir=folder).close()
+        except BlockingIOError:
+            raise InputError(f"{folder} is in use by another job. Give each its own.") from None
+        except OSError as error:
+            raise InputError(f"{folder}: cannot write there: {error.strerror}.") from error
+        if remove_partials(folder):
+            notice(f"a write to {folder} was cut short. What was stored before it is whole.")
+        yield
+
+
+def require_same_run(folder: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuses to go on from checkpoints that were made with other settings."""
+    if difference := changes(stored, now):
+        raise InputError(
+            f"{folder} holds the checkpoints of another run: {difference}. Go back to those "
+            "settings, or give another folder."
+        )
+
+
+def changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Words the differences, or is empty. A setting that one side lacks is of another release."""
+    now = json.loads(json.dumps(now))
+    return "; ".join(
+        f"{name} was {_shown(value)} and is {_shown(now[name])}"
+        for name, value in stored.items()
+        if now.get(name, value) != value
+    )
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else str(value)
+
+
+def _order(path: Path) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", path.name)))
+
+
+def _is_best(path: Path) -> bool:
+    return path.stem.endswith("-best")
+
+
+def _read_if_sound(path: Path) -> Manifest | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            manifest = json.loads(archive.read(_MANIFEST))
+            record.check_format(path, manifest, FORMAT)
+            # A checksum covers a member's content. Only the manifest shows that none is lost.
+            members = {_MANIFEST, *(f"{key}.npy" for key in manifest["arrays"])}
+            return (
+                manifest if set(archive.namelist()) == members and not archive.testzip() else None
+            )
+    except PermissionError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    except InputError:
+        raise
+    except _DAMAGE:
+        return None
