@@ -1,6 +1,7 @@
-"""Reads absl flagfiles, keeping each flag's file and line for error messages."""
+"""Reads absl flagfiles, keeping each flag's file and line for error messages, and writes them."""
 
 import codecs
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -24,6 +25,17 @@ def read(path: Path) -> Iterator[tuple[str, str]]:
     return _read(path, (), [])
 
 
+def line_for(argument: str) -> str:
+    """The line that `read` turns into `argument`, quoted only if it must be."""
+    flag, _, value = argument.partition("=")
+    if not re.search(r"[\r\n\ud800-\udfff]", argument):  # the last stand for bytes outside UTF-8
+        for line in (argument, f'{flag}="{value}"', f"{flag}='{value}'"):
+            with contextlib.suppress(InputError):
+                if _argument_in(line, "") == argument:
+                    return line
+    raise InputError(f"A flagfile's line cannot hold {argument!r}. Rename it, or link to it.")
+
+
 def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tuple[str, str]]:
     seen.append(path)
     if Path(os.path.realpath(path)) in within:
@@ -31,24 +43,32 @@ def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tu
     if len(seen) > MAX_FILES:
         raise InputError(f"{seen[0]}: it includes more than {MAX_FILES} flagfiles.")
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _text_of(path)), start=1):
-        line, where = line.strip().removesuffix(" \\").strip(), f"{path}, line {number}"
-        if not line or line.startswith(("#", "//")):
+        where = f"{path}, line {number}"
+        if (argument := _argument_in(line, where)) is None:
             continue
-        if len(line) > MAX_LINE:
-            raise InputError(f"{where}: a line may hold at most {MAX_LINE} characters.")
-        found = None if "\0" in line else _LINE.fullmatch(line)
-        if not found:
-            raise InputError(f"{where}: expected --flag=value. Found: {line[:80]!r}.")
-        flag, value = found["flag"], found["quoted"] if found["quote"] else found["plain"]
-        if re.search(r"\s--\w", found["plain"] or ""):
-            raise InputError(f"{where}: a line holds one flag. Found: {line[:80]!r}.")
+        flag, _, value = argument.partition("=")
         if flag.lstrip("-") == "flagfile" and value:
             # absl looks from the working folder. Beside the including file is where people look.
             included = Path(os.path.expanduser(value))
             included = included if os.path.exists(included) else path.parent / included
             yield from _read(included, (*within, Path(os.path.realpath(path))), seen)
         else:
-            yield (flag if value is None else f"{flag}={value}"), where
+            yield argument, where
+
+
+def _argument_in(line: str, where: str) -> str | None:
+    line = line.strip().removesuffix(" \\").strip()
+    if not line or line.startswith(("#", "//")):
+        return None
+    if len(line) > MAX_LINE:
+        raise InputError(f"{where}: a line may hold at most {MAX_LINE} characters.")
+    found = None if "\0" in line else _LINE.fullmatch(line)
+    if not found:
+        raise InputError(f"{where}: expected --flag=value. Found: {line[:80]!r}.")
+    if re.search(r"\s--\w", found["plain"] or ""):
+        raise InputError(f"{where}: a line holds one flag. Found: {line[:80]!r}.")
+    value = found["quoted"] if found["quote"] else found["plain"]
+    return found["flag"] if value is None else f"{found['flag']}={value}"
 
 
 def _text_of(path: Path) -> str:

@@ -1,9 +1,10 @@
 """The `kerasperf` command: picks the command, and turns errors into exit codes."""
 
+import importlib
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerasperf.cli import commands, output, parsing
@@ -16,27 +17,47 @@ _HELP = ("--help", "-h", "-help", "--helpfull", "--helpshort")
 
 
 class Command(NamedTuple):
-    run: Callable[[commands.Call], int]
+    """`function` is "module.name" below `kerasperf.cli`, and is imported only to be run."""
+
+    function: str
     usage: str
     purpose: str
+    takes_arguments: bool = False
 
 
+_MODEL, _STORED = "--model=NAME [flags]", "--results_dir=DIR [flags]"
 COMMANDS = {
-    "train": Command(
-        commands.train, "--model=NAME [flags]", "Train a model on your data, save it, evaluate it."
-    ),
+    "train": Command("commands.train", _MODEL, "Train a model on your data, save it, evaluate it."),
     "benchmark": Command(
-        commands.benchmark, "--model=NAME [flags]", "Time a model, on synthetic data or on yours."
+        "benchmark_command.benchmark", _MODEL, "Time a model, on synthetic data or on yours."
     ),
-    "evaluate": Command(commands.evaluate, "--results_dir=DIR [flags]", "Score a trained model."),
+    "evaluate": Command("commands.evaluate", _STORED, "Score a trained model."),
     "predict": Command(
-        commands.predict, "--results_dir=DIR --input=PATH", "Print one line for each input."
+        "commands.predict", "--results_dir=DIR --input=PATH", "Print one line for each input."
     ),
+    "export": Command("export_command.export", _STORED, "Write a trained model for serving."),
+    "tune": Command("tune_command.tune", _MODEL, "Search for faster settings; write a flagfile."),
+    "compare": Command(
+        "compare_command.compare",
+        "A B [flags]",
+        "Is B slower than A? Each is a folder of repeated runs, or a flagfile to run.",
+        takes_arguments=True,
+    ),
+    "report": Command(
+        "report_command.report",
+        "RUN... [flags]",
+        "Write one HTML page on runs, or on folders of runs.",
+        takes_arguments=True,
+    ),
+    "doctor": Command("doctor_command.doctor", "", "Describe this machine, and what is wrong."),
     "launch": Command(
-        commands.launch, "--workers=N [flags] script.py [ARGS]", "Run your script as a local job."
+        "commands.launch",
+        "--workers=N [flags] script.py [ARGS]",
+        "Run your script as a local job.",
+        takes_arguments=True,
     ),
     "install-horovod": Command(
-        commands.install_horovod, "[flags]", "Build Horovod against the installed TensorFlow."
+        "commands.install_horovod", "[flags]", "Build Horovod against the installed TensorFlow."
     ),
 }
 
@@ -67,6 +88,10 @@ def _run(arguments: list[str]) -> int:
     if name in ("--version", "help", *_HELP):
         print(f"kerasperf {VERSION}" if name == "--version" else _overview())
         return 0
+    if name.startswith("-"):
+        from kerasperf.cli import legacy
+
+        return legacy.run(arguments)
     if name not in COMMANDS:
         raise InputError(
             f"The first argument must be a command: {', '.join(COMMANDS)}. "
@@ -78,13 +103,16 @@ def _run(arguments: list[str]) -> int:
         print(output.command_help(name, command.usage, command.purpose))
         return 0
     flags, rest = parsing.parse(name, typed)
-    if rest and name != "launch":
+    if rest and not command.takes_arguments:
         raise InputError(f"Unexpected argument {rest[0]!r}. Flags are written --name=value.")
-    return command.run(commands.Call(name, flags, rest, typed))
+    module, function = command.function.split(".")
+    run = getattr(importlib.import_module(f"kerasperf.cli.{module}"), function)
+    return run(commands.Call(name, flags, rest, typed))
 
 
 def _overview() -> str:
     rows = output.table({f"  {name}": command.purpose for name, command in COMMANDS.items()})
     return (
-        f"usage: kerasperf COMMAND [flags]\n\n{rows}\n\nkerasperf COMMAND --help lists its flags."
+        f"usage: kerasperf COMMAND [flags]\n\n{rows}\n\nkerasperf COMMAND --help lists its flags.\n"
+        "With no command, the flags of NVIDIA's ResNet50 script and of tf_cnn_benchmarks are taken."
     )

@@ -2,9 +2,11 @@
 
 import shutil
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kerasperf.analysis import verdict_text
+from kerasperf.analysis.runs import PARTS
 from kerasperf.cli.flag_table import GROUPS, SWITCH
 from kerasperf.runtime.notices import printable
 
@@ -26,6 +28,13 @@ def command_help(command: str, usage: str, purpose: str) -> str:
     return "\n".join(lines)
 
 
+def run_text(summary: Mapping[str, Any]) -> str:
+    """What `train` and `benchmark` end with."""
+    parts = _parts_table(summary["parts"]) if "parts" in summary else ""
+    verdict = verdict_text.render(summary, "flags")
+    return "\n\n".join(filter(None, [table(run_rows(summary)), parts, verdict]))
+
+
 def run_rows(summary: Mapping[str, Any]) -> dict[str, str]:
     """The rows of the table that ends `train` and `benchmark`."""
     step, device = summary["step_seconds"], summary["environment"]["device"]
@@ -44,8 +53,10 @@ def run_rows(summary: Mapping[str, Any]) -> dict[str, str]:
         if summary["objects_per_second"] != summary["samples_per_second"]:
             rate, padding = summary["objects_per_second"], summary["padding_share"]
             rows[f"{summary['objects']}/s"] = f"{rate:.0f} ({padding:.1%} padding)"
+        if summary.get("audio_seconds_per_second"):
+            rows["audio s/s"] = f"{summary['audio_seconds_per_second']:.1f}"
         rows["step time"] = f"median {step['median']:.4g} s, p95 {step['p95']:.4g} s"
-        rows["bottleneck"] = summary["bottleneck"] or "unknown with --steps_per_execution"
+        rows["bottleneck"] = summary["bottleneck"] or "unknown"
     rows["first step"] = f"{summary['first_step_seconds']:.1f} s"
     rows["peak memory"] = f"{summary['peak_memory_bytes'] / 2**30:.2f} GiB"
     if summary["peak_gpu_memory_bytes"] is not None:
@@ -70,6 +81,21 @@ def metric_rows(metrics: Mapping[str, Any]) -> dict[str, str]:
 
 
 def table(rows: Mapping[str, str]) -> str:
-    """Two plain columns, which read the same on a terminal and in a log."""
-    width = max(map(len, rows))
-    return "\n".join(printable(f"{name:<{width}}  {value}") for name, value in rows.items())
+    """Two plain columns."""
+    return columns(list(rows.items()))
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Plain columns, which read the same on a terminal and in a log."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _parts_table(rates: Mapping[str, float]) -> str:
+    limit = min(("input", "synthetic"), key=rates.__getitem__)
+    figures = [f"{rates[part]:.2f}" for part in PARTS]
+    found = columns([["", *PARTS.values()], ["samples/s", *figures]])
+    slower = "input pipeline" if limit == "input" else "model"
+    reached = rates["both"] / rates[limit]
+    return f"{found}\nThe {slower} is the slower part. Both reach {reached:.0%} of its rate."

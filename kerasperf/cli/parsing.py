@@ -1,7 +1,7 @@
 """Turns a command's arguments into the values that were given."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,23 @@ from kerasperf.tasks.config import overlay
 
 
 def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """Returns the given flags' values, and the arguments from the first that is not a flag.
+    """Returns the given flags' values, and the other arguments.
 
     The command line wins over a flagfile wherever that stands, and a later line over an earlier.
+    In `launch`, all from the first argument that is not a flag belongs to the script.
     """
-    rest = list(arguments)
+    rest, others = list(arguments), []
     from_files: dict[str, Any] = {}
     given: dict[str, Any] = {}
-    while rest and rest[0].startswith("-") and rest[0] != "-":
+    while rest:
         argument = rest.pop(0)
         if argument == "--":
             break
+        if not argument.startswith("-") or argument == "-":
+            others.append(argument)
+            if command == "launch":
+                break
+            continue
         name, has_value, _ = argument.lstrip("-").partition("=")
         takes_value = name == "flagfile" or (name in FLAGS and FLAGS[name].parser is not SWITCH)
         if takes_value and not has_value and rest and not rest[0].startswith("--"):
@@ -36,7 +42,17 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
             raise InputError("--flagfile needs a file.")
         for line, where in flagfiles.read(Path(os.path.expanduser(path))):
             from_files = overlay(from_files, _value_of(line, command, f"{where}: "))
-    return overlay(from_files, given), rest
+    return overlay(from_files, given), others + rest
+
+
+def arguments_for(values: Mapping[str, Any]) -> list[str]:
+    """The arguments that `parse` turns into `values`."""
+    return [
+        f"--{'' if value else 'no'}{name}"
+        if FLAGS[name].parser is SWITCH
+        else f"--{name}={'none' if value is None else value}"
+        for name, value in values.items()
+    ]
 
 
 def _value_of(argument: str, command: str, where: str) -> dict[str, Any]:

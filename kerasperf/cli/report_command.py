@@ -1,0 +1,27 @@
+"""`kerasperf report`."""
+
+import os
+from pathlib import Path
+
+from kerasperf.analysis import report as page
+from kerasperf.analysis import runs
+from kerasperf.cli import commands, written
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import printable
+
+PAGE = "report.html"
+
+
+def report(call: commands.Call) -> int:
+    paths = call.rest + ([call.flags["results_dir"]] if "results_dir" in call.flags else [])
+    if not paths:
+        raise InputError("Give the results folders: kerasperf report RUN...")
+    found = {run.folder.resolve(): run for path in paths for run in runs.find(path)}
+    if len(found) > page.MOST_RUNS:
+        raise InputError(f"A report shows at most {page.MOST_RUNS} runs. Received: {len(found)}.")
+    folder = os.path.expanduser(paths[0]) if len(paths) == 1 else ""
+    default = Path(folder if os.path.isdir(folder) else "", PAGE)
+    target = written.Output(call.flags.get("output", default), page.MARK)
+    target.write(page.render(list(found.values())))
+    print(printable(str(target.path)))
+    return 0
