@@ -10,13 +10,14 @@ from kerasperf.layers.attention import KeysAndValues, causal_bias, padding_bias
 from kerasperf.layers.transformer import BlockShape, DecoderBlock, EncoderBlock, TokenTable
 from kerasperf.layers.transformer_dropout import CheapDropout
 from kerasperf.layers.transformer_norm import LayerNorm
+from kerasperf.models.serving import SequenceModel
 from kerasperf.runtime.errors import InputError, check_choice, check_count
 
 SHARING = ("all", "embeddings", "none")
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")
-class Transformer(keras.Model):
+class Transformer(SequenceModel):
     """An encoder-decoder that gives, for each target token, logits from the tokens before it.
 
     Its input is `(source_ids, target_ids)`, each (batch, length) and padded on the right with 0.
@@ -142,6 +143,10 @@ class Transformer(keras.Model):
     def _embed_target(self, ids: Any, first_position: Any = 0) -> Any:
         table = self.tables[1 if self.sharing == "none" else 0]
         return table(ids, first_position=first_position)
+
+    def _serving_inputs(self) -> tuple[Any, ...]:
+        names = ("source_ids", "target_ids")
+        return tuple(keras.InputSpec("int32", (None, None), name=name) for name in names)
 
     def compute_output_spec(self, inputs: Sequence[Any], training: Any = False) -> Any:
         return keras.KerasTensor((*inputs[1].shape, self.vocabulary_size), self.compute_dtype)

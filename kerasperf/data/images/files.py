@@ -11,12 +11,8 @@ import tensorflow as tf
 
 from kerasperf.data.images import pixels
 from kerasperf.data.images.broken import BrokenImage
-from kerasperf.runtime.errors import InputError
+from kerasperf.data.walking import files_below
 
-_SYSTEM_NAMES = {
-    *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__"),
-    *("@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"),
-}
 # With one of these a file is an example, even a broken one. HEIC is here to be named as unread.
 _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -48,23 +44,6 @@ class Found:
             self.broken[path] = str(error)
 
 
-def visible_entries(folder: str) -> list[os.DirEntry[str]]:
-    """What `folder` holds, sorted by name, less hidden and system files."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_NAMES]
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}.") from None
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # such as a link to itself
-        return False
-
-
 def is_image(path: str) -> bool:
     """Whether a file is meant as an image, by its suffix or else by its first bytes."""
     name = path.lower()
@@ -80,22 +59,12 @@ def is_image(path: str) -> bool:
 
 
 def find_images(folder: str) -> Found:
-    """Walks `folder`, following links, but not one that leads back up the way it came."""
     found = Found()
-
-    def walk(here: str, above: list[Path]) -> None:
-        real = Path(here).resolve()
-        if any(earlier.is_relative_to(real) for earlier in above):
-            return
-        for entry in visible_entries(here):
-            if is_folder(entry):
-                walk(entry.path, [*above, real])
-            elif is_image(entry.path):
-                found.add(entry.path)
-            else:
-                found.others.append(entry.path)
-
-    walk(folder, [])
+    for path in files_below(folder):
+        if is_image(path):
+            found.add(path)
+        else:
+            found.others.append(path)
     return found
 
 

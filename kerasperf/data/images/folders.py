@@ -9,6 +9,7 @@ import numpy as np
 
 from kerasperf.data.images import files
 from kerasperf.data.images.split import ImageSplit
+from kerasperf.data.walking import is_folder, visible_entries
 from kerasperf.runtime.errors import InputError, suggestion
 from kerasperf.runtime.notices import notice
 
@@ -30,14 +31,14 @@ class ClassFolders:
     """
 
     def __init__(self, folder: str) -> None:
-        entries = files.visible_entries(folder)
-        inner = [entry for entry in entries if files.is_folder(entry)]
+        entries = visible_entries(folder)
+        inner = [entry for entry in entries if is_folder(entry)]
         with ThreadPoolExecutor(_LISTING_THREADS) as pool:
             found = list(pool.map(files.find_images, [entry.path for entry in inner]))
         names = [class_name(os.fsencode(entry.name)) for entry in inner]
         self.folder = folder
         self.classes = list(zip(names, found, strict=True))
-        self.loose = [e.path for e in entries if not files.is_folder(e) and files.is_image(e.path)]
+        self.loose = [e.path for e in entries if not is_folder(e) and files.is_image(e.path)]
 
     def __len__(self) -> int:
         return sum(len(found.paths) for _, found in self.classes)

@@ -9,6 +9,7 @@ from kerasperf.data.images import files, record_labels
 from kerasperf.data.images.folders import ClassFolders
 from kerasperf.data.images.records import RecordSource
 from kerasperf.data.images.split import ImageSplit
+from kerasperf.data.walking import is_folder, visible_entries
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 
@@ -53,15 +54,15 @@ def open_images(
     """
     root = os.path.expanduser(data_dir)
     folders = _split_folders(root)
-    beside = files.visible_entries(root)
+    beside = visible_entries(root)
     records = {}
     for split, names in _SPLIT_NAMES.items():
         paths = _record_files(beside, names)
         if paths and split in folders:
             notice(f"{root} holds TFRecords, so the folder {folders[split]} is not used.")
         elif split in folders:
-            inside = files.visible_entries(folders[split])
-            paths = [] if any(map(files.is_folder, inside)) else _record_files(inside, names)
+            inside = visible_entries(folders[split])
+            paths = [] if any(map(is_folder, inside)) else _record_files(inside, names)
         if paths:
             records[split] = paths
     if records:
@@ -73,10 +74,10 @@ def list_class_folders(root: str) -> dict[str, ClassFolders]:
     """The listing of "train", of "val", or of both in that order."""
     listings = {split: ClassFolders(path) for split, path in _split_folders(root).items()}
     if not listings:
-        entries = files.visible_entries(root)
+        entries = visible_entries(root)
         if not entries:
             raise _wrong_layout(root, "is empty")
-        held = ", ".join(entry.name + "/" * files.is_folder(entry) for entry in entries[:5])
+        held = ", ".join(entry.name + "/" * is_folder(entry) for entry in entries[:5])
         held += f" and {len(entries) - 5:,} more" if entries[5:] else ""
         raise _wrong_layout(root, f"has no train/ or val/ folder and no TFRecords, only {held}")
     for listing in listings.values():
@@ -89,10 +90,10 @@ def list_class_folders(root: str) -> dict[str, ClassFolders]:
 def _split_folders(root: str) -> dict[str, str]:
     if not os.path.isdir(root):
         raise _wrong_layout(root, "is not a folder" if os.path.exists(root) else "does not exist")
-    entries = files.visible_entries(root)
+    entries = visible_entries(root)
     folders = {}
     for split, names in _SPLIT_NAMES.items():
-        matches = [e.path for e in entries if e.name.lower() in names and files.is_folder(e)]
+        matches = [e.path for e in entries if e.name.lower() in names and is_folder(e)]
         if len(matches) > 1:
             raise InputError(f"Both {matches[0]} and {matches[1]} exist. Keep one of them there.")
         if matches:
@@ -107,7 +108,7 @@ def _record_files(entries: Sequence[os.DirEntry[str]], names: Sequence[str]) -> 
         match = _RECORD_NAME.fullmatch(name)
         if not match or match[1] not in names or name.endswith(_BESIDE_RECORDS):
             continue
-        if files.is_folder(entry) or files.is_image(entry.path):
+        if is_folder(entry) or files.is_image(entry.path):
             continue
         if not os.path.isfile(entry.path):
             raise InputError(f"{entry.path} is not a regular file, or is a link to nothing.")
