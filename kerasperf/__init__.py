@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kerasperf import callbacks, data, layers, models, optimizers
     from kerasperf.distribute.job import local_rank, rank, size
     from kerasperf.distribute.sharding import shard
+    from kerasperf.models.acceleration import accelerate
     from kerasperf.optimizers.distributed import DistributedOptimizer
     from kerasperf.runtime.errors import InputError, JobError, NonFiniteGradientsError
     from kerasperf.training.compilation import compile
@@ -32,6 +33,7 @@ __all__ = [
     "JobError",
     "NonFiniteGradientsError",
     "__version__",
+    "accelerate",
     "callbacks",
     "compile",
     "data",
@@ -51,6 +53,7 @@ __getattr__, __dir__ = lazy_exports(
     {
         "distribute.job": ["local_rank", "rank", "size"],
         "distribute.sharding": ["shard"],
+        "models.acceleration": ["accelerate"],
         "optimizers.distributed": ["DistributedOptimizer"],
         "runtime.errors": ["InputError", "JobError", "NonFiniteGradientsError"],
         "training.compilation": ["compile"],

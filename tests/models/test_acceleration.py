@@ -1,0 +1,184 @@
+"""`kp.accelerate` against the stock model that it was given."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import kerasperf as kp
+
+pytestmark = pytest.mark.usefixtures("restored_process")
+
+
+def results(model, inputs, training):
+    """The outputs, and the gradients of a random mixture of them and of the penalties."""
+    with tf.GradientTape() as tape:
+        outputs = tf.cast(keras.tree.flatten(model(inputs, training=training))[0], "float32")
+        mixture = np.random.default_rng(1).standard_normal(outputs.shape)
+        loss = tf.reduce_sum(outputs * mixture) + sum(tf.cast(x, "float32") for x in model.losses)
+    gradients = tape.gradient(loss, [weight.value for weight in model.trainable_weights])
+    return outputs.numpy(), np.concatenate([np.ravel(gradient) for gradient in gradients])
+
+
+def assert_equivalent(model, fast, inputs, training=True, tolerance=1e-4):
+    start, found = model.get_weights(), []
+    for one in (model, fast):
+        one.set_weights(start)
+        found.append([*results(one, inputs, training), np.concatenate(model.get_weights(), None)])
+    for expected, actual in zip(*found, strict=True):
+        assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
+
+
+def kinds(model):
+    found = set()
+    for layer in model.layers:
+        found |= kinds(layer) if isinstance(layer, keras.Model) else {type(layer)}
+    return found
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, "float32")
+
+
+def convolutional():
+    return keras.Sequential(
+        [
+            keras.Input((23, 3)),
+            layers.Conv1D(5, 15, padding="causal", kernel_regularizer=lambda w: tf.reduce_sum(w)),
+            layers.BatchNormalization(),
+            layers.Conv1D(4, 3, strides=2, activation=lambda x: x * x, activity_regularizer="l2"),
+            layers.Dense(2),
+        ]
+    )
+
+
+def nested():
+    shared = layers.Conv2D(3, 3, padding="same", name="shared")
+    inner = keras.Sequential([shared, layers.BatchNormalization(name="norm")], name="inner")
+    left, right = keras.Input((9, 7, 3), name="left"), keras.Input((9, 7, 3), name="right")
+    x = shared(left) * 2 + inner(right, training=False) + inner(left)
+    x = layers.AveragePooling2D(2)(layers.MaxPooling2D(2)(x))
+    return keras.Model({"left": left, "right": right}, {"out": layers.Dense(2)(x)})
+
+
+PAIR = {"left": normal(2, 9, 7, 3), "right": normal(2, 9, 7, 3)[::-1] + 1}
+
+
+@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0"])
+def test_keras_applications(name):
+    keras.utils.set_random_seed(0)
+    model = getattr(keras.applications, name)(
+        weights=None, input_shape=(33, 33, 3), include_top=False
+    )
+    fast = kp.accelerate(model)
+    assert not kinds(fast) & {layers.Conv2D, layers.BatchNormalization, layers.MaxPooling2D}
+    # Without batch statistics, which would magnify rounding. These keep the signal alive.
+    for weight in model.weights:
+        if weight.name == "beta":
+            weight.assign(np.full(weight.shape, 0.1))
+    assert_equivalent(model, fast, normal(2, 33, 33, 3), training=False, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-4), ("mixed_float16", 2e-2)])
+def test_a_model_keeps_its_own_precision_functions_and_penalties(policy, tolerance):
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy(policy)
+    model = convolutional()
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    fast = kp.accelerate(model)
+    assert kinds(fast) == {kp.layers.Conv1D, kp.layers.BatchNormalization, layers.Dense}
+    assert keras.config.dtype_policy().name == "mixed_bfloat16"
+    assert_equivalent(model, fast, normal(4, 23, 3), tolerance=tolerance)
+
+
+def test_attention_keeps_its_mask():
+    ids = keras.Input((6,), dtype="int32")
+    x = layers.BatchNormalization()(layers.Embedding(9, 8, mask_zero=True)(ids))
+    model = keras.Model(ids, layers.LayerNormalization()(layers.MultiHeadAttention(2, 4)(x, x)))
+    inputs = np.array([[1, 2, 3, 0, 0, 0], [4, 5, 6, 7, 8, 0]])
+    fast = kp.accelerate(model)
+    np.testing.assert_allclose(fast(inputs, training=True), model(inputs, training=True), atol=1e-4)
+
+
+def test_shared_layers_stay_shared_across_nested_models():
+    model = nested()
+    fast = kp.accelerate(model)
+    assert type(fast.get_layer("shared")) is kp.layers.Conv2D
+    assert fast.get_layer("shared") is fast.get_layer("inner").get_layer("shared")
+    assert list(map(id, fast.weights)) == list(map(id, model.weights))
+    assert_equivalent(model, fast, PAIR)
+
+
+def test_frozen_parts_stay_frozen_and_can_be_unfrozen():
+    base = nested()
+    base.trainable = False
+    base.get_layer("shared").trainable = True
+    base.get_layer("shared").bias.trainable = False
+    inputs = {name: keras.Input((9, 7, 3), name=name) for name in PAIR}
+    model = keras.Model(inputs, layers.Conv2D(2, 1)(base(inputs)["out"]))
+    flags = [weight.trainable for weight in model.weights]
+    fast = kp.accelerate(model)
+    assert [weight.trainable for weight in model.weights] == flags
+    assert list(map(id, fast.trainable_weights)) == list(map(id, model.trainable_weights))
+    for one in (base, fast.get_layer(base.name)):
+        assert [one.get_layer(name).trainable for name in ("shared", "inner")] == [True, False]
+    assert_equivalent(model, fast, PAIR)
+    fast.trainable = False
+    fast.trainable = True
+    assert {weight.name for weight in fast.non_trainable_weights} == {
+        "moving_mean",
+        "moving_variance",
+    }
+
+
+def test_it_trains_as_the_original_does_and_the_files_open_in_both(tmp_path):
+    def create():
+        inner = keras.Sequential([layers.Conv1D(4, 3), layers.BatchNormalization()])
+        inputs = keras.Input((5, 3))
+        return keras.Model(inputs, layers.Conv1D(2, 3)(inner(inputs)))
+
+    model, twin, inputs = create(), create(), normal(4, 5, 3)
+    model.compile("adam", "mae")
+    fast = kp.accelerate(model)
+    assert not fast.compiled
+    fast.save_weights(tmp_path / "fast.weights.h5")
+    twin.load_weights(tmp_path / "fast.weights.h5")
+    for one in (fast, twin):
+        one.compile("sgd", "mse")
+        one.fit(inputs, normal(4, 1, 2), epochs=3, verbose=0)
+    model.save(tmp_path / "stock.keras")
+    fast.save(tmp_path / "fast.keras")
+    stock = keras.saving.load_model(tmp_path / "stock.keras", compile=False)
+    assert layers.Conv1D in kinds(stock)
+    for one in (stock, kp.load_model(tmp_path / "fast.keras")):
+        np.testing.assert_allclose(one(inputs), twin(inputs), atol=1e-5)
+
+
+def test_a_sequential_model_that_is_not_built_yet():
+    fast = kp.accelerate(keras.Sequential([layers.Conv1D(2, 3)]))
+    assert kinds(fast) == {kp.layers.Conv1D}
+    assert fast(normal(1, 5, 3)).shape == (1, 3, 2)
+
+
+def test_what_is_left_is_listed(capsys):
+    class Doubled(layers.Conv2D):
+        def call(self, inputs):
+            return 2 * super().call(inputs)
+
+    class OwnStep(keras.Sequential):
+        pass
+
+    left = [
+        Doubled(4, 1, name="doubled"),
+        layers.Conv2D(4, 1, lora_rank=2, name="adapted"),
+        layers.SeparableConv2D(4, 1, name="separable"),
+        OwnStep([layers.Conv2D(4, 1)], name="own_step"),
+    ]
+    model = keras.Sequential([keras.Input((3, 3, 2)), *left, layers.ReLU(name="plain")])
+    assert kp.accelerate(model).layers[:4] == left
+    said = capsys.readouterr().err
+    assert all(f"{layer.name} (" in said for layer in left) and "plain" not in said
+    assert kp.accelerate(left[-1]) is left[-1]
+    with pytest.raises(kp.InputError, match="must be a Keras model. Received: Doubled"):
+        kp.accelerate(left[0])
