@@ -55,12 +55,15 @@ def plot(
     from matplotlib.figure import Figure
 
     heights = [y] if isinstance(y, str) else y
-    figure = Figure((6.5 * len(heights), 4.5), layout="constrained")
+    figure = Figure((2 + 5.5 * len(heights), 4.5), layout="constrained")
     figure.suptitle(title)
     for number, height in enumerate(heights, 1):
         chart = figure.add_subplot(1, len(heights), number)
-        _draw(chart, [row for row in rows if row.get(height) is not None], x, height, series)
+        _draw(chart, rows, x, height, series)
         chart.set(xlabel=x, ylabel=height, **({"yscale": "log"} if height in log else {"ylim": 0}))
+    if series:
+        named = figure.axes[0].get_legend_handles_labels()
+        figure.legend(*named, title=series, loc="outside right center")
     figure.savefig(PLOT.value)
 
 
@@ -70,19 +73,18 @@ def _draw(chart: Any, rows: Sequence[Row], x: str, y: str, series: str | None) -
     are_words = any(isinstance(place, str) for place in places)
     for number, name in enumerate(names):
         own = [row for row in rows if series is None or row[series] == name]
-        heights = [row[y] for row in own]
+        own = [row for row in own if row.get(y) is not None]
+        heights, style = [row[y] for row in own], {"label": name, "color": f"C{number}"}
         if are_words:
             width = 0.8 / len(names)
             middles = [places.index(row[x]) + (number + 0.5) * width - 0.4 for row in own]
-            chart.bar(middles, heights, width, label=name)
+            chart.bar(middles, heights, width, **style)
         else:
-            chart.plot([row[x] for row in own], heights, "o-", label=name)
+            chart.plot([row[x] for row in own], heights, "o-", **style)
     if are_words:
         chart.set_xticks(range(len(places)), places, rotation=20, ha="right")
     else:
         chart.set_xticks(places)
-    if series:
-        chart.legend(title=series)
 
 
 def _cell(value: Any, form: str | None) -> Text:

@@ -1,78 +1,76 @@
-"""Does reading real images slow the training step?
+"""Does reading real images slow the training step, and how many threads does it need?
 
     python experiments/real_input.py --data_dir=DIR --plot=input.png
 
-One model trains on real and on synthetic batches in turn. The real pipeline refills its buffer
-during the step that drew from it, so a turn of N steps pays for decoding N batches.
+One model trains in turn on synthetic batches, and on real ones with each number of data threads.
+The default is a small model, so that on a CPU the input matters as it does to ResNet50 on a GPU.
 """
 
-import statistics
-import time
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import presenting
+import turns
 from absl import app, flags
-from rich.console import Console
-from rich.table import Table
 
 import kerasperf as kp
-from kerasperf.runtime.errors import import_extra
+from kerasperf.runtime import settings
 
 DATA_DIR = flags.DEFINE_string("data_dir", None, "Class folders or TFRecords.", required=True)
-MODEL = flags.DEFINE_string("model", "resnet50", "An image model's name.")
+MODEL = flags.DEFINE_string("model", "resnet20", "An image model's name.")
 PRECISION = flags.DEFINE_string("precision", "float32", "As for kp.init.")
+DATA_THREADS = flags.DEFINE_list("data_threads", "1,2,4,8", "The sizes of pool to compare.")
+INTRA_OP_THREADS = flags.DEFINE_integer("intra_op_threads", None, "As for kp.init.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Images in a step.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 5, "Steps in a turn.", lower_bound=1)
-ROUNDS = flags.DEFINE_integer("rounds", 6, "Turns of each.", lower_bound=1)
-PLOT = flags.DEFINE_string("plot", None, "An image file to draw the rates in.")
+STEPS = flags.DEFINE_integer("steps", 16, "Timed steps in a turn.", lower_bound=1)
+LEAD_IN = flags.DEFINE_integer("lead_in", 12, "Untimed steps before them.", lower_bound=0)
+ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns of each.", lower_bound=1)
 
 
-def measure() -> dict[str, list[float]]:
-    """Images a second, for each source and turn."""
-    from kerasperf.data.images import synthetic_images
+def training_steps(chosen: settings.Settings) -> dict[int | None, Callable[[], Any]]:
+    """A step on real data for each number of threads, and under None one on synthetic data."""
     from kerasperf.tasks import presets, task, training
 
     config = presets.configure(
         MODEL.value, data_dir=DATA_DIR.value, batch_size=BATCH_SIZE.value, precision=PRECISION.value
     )
     images = task.create(config)
-    real = images.training_data().dataset
+    data: dict[int | None, Any] = {}
+    for threads in map(int, DATA_THREADS.value):
+        plan = dataclasses.replace(chosen.threads, data=threads)
+        settings.set_current(dataclasses.replace(chosen, threads=plan))
+        data[threads] = images.training_data().dataset
     model = images.create_model()
     training.compile_model(images, model, "sgd")
-    model.make_train_function()
-    synthetic = synthetic_images(
+    data[None] = kp.data.images.synthetic_images(
         kp.data.images.ImageTransform(size=model.input_shape[1]),
         BATCH_SIZE.value,
         model.output_shape[-1],
-        real.element_spec[0].dtype.name,
+        data[threads].element_spec[0].dtype.name,
         soft_labels=config.mixup > 0,
     )
-    sources = {"real": iter(real), "synthetic": iter(synthetic)}
-    rates: dict[str, list[float]] = {name: [] for name in sources}
-    for _ in range(ROUNDS.value + 1):
-        for name, batches in sources.items():
-            start = time.perf_counter()
-            for _ in range(STEPS.value):
-                float(model.train_function(batches)["loss"])
-            rates[name].append(STEPS.value * BATCH_SIZE.value / (time.perf_counter() - start))
-    return {name: found[1:] for name, found in rates.items()}
+    return {threads: turns.training_step(model, dataset) for threads, dataset in data.items()}
 
 
 def main(_: Sequence[str]) -> None:
-    pyplot = import_extra("matplotlib.pyplot", "report", "--plot") if PLOT.value else None
-    kp.init(PRECISION.value)
-    rates = measure()
-    table = Table("data", "images/s", "range", "of synthetic", title=MODEL.value)
-    for name, found in rates.items():
-        ratio = statistics.median(a / b for a, b in zip(found, rates["synthetic"], strict=True))
-        spread = f"{min(found):.2f}-{max(found):.2f}"
-        table.add_row(name, f"{statistics.median(found):.2f}", spread, f"{ratio:.1%}")
-    Console().print(table)
-    if pyplot:
-        for name, found in rates.items():
-            pyplot.plot(found, "o-", label=name)
-        pyplot.gca().set(xlabel="turn", ylabel="images a second", ylim=0)
-        pyplot.legend()
-        pyplot.savefig(PLOT.value)
+    chosen = kp.init(PRECISION.value, intra_op_threads=INTRA_OP_THREADS.value)
+    steps = training_steps(chosen)
+    seconds = turns.seconds_in_turns(steps, ROUNDS.value, STEPS.value, LEAD_IN.value)
+    rows = [
+        {
+            "data": "real" if threads else "synthetic",
+            "data threads": threads,
+            **turns.rate_cells("images/s", BATCH_SIZE.value, found),
+            "of synthetic": turns.speed_ratio(found, seconds[None]),
+        }
+        for threads, found in seconds.items()
+    ]
+    title = f"{MODEL.value}, {chosen.threads.intra_op} compute threads, {chosen.worker_cores} cores"
+    presenting.table(title, rows, {"of synthetic": ".1%"})
+    *real, synthetic = rows
+    level = [{**synthetic, "data threads": row["data threads"]} for row in real]
+    presenting.plot(title, [*real, *level], "data threads", "images/s", series="data")
 
 
 if __name__ == "__main__":
