@@ -69,7 +69,10 @@ class HorovodEngine(GraphEngine):
             yield
         finally:
             hvd.stop_timeline()
-        notice(f"Horovod's timeline is in {path}")
+        notice(
+            f"Horovod's timeline is {path}. Its writer keeps a core busy for the whole run, so "
+            "take the rate from a run without it."
+        )
 
     def _sum(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
         first = tensors[0]

@@ -12,11 +12,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 from kerasperf.cli import legacy, legacy_lines, parsing
 from kerasperf.cli.main import main
 from kerasperf.distribute import launcher
 from kerasperf.distribute.discovery import Placement
+from kerasperf.models import registry
 from kerasperf.runtime.errors import InputError
 from kerasperf.tasks import optimization, presets
 
@@ -30,6 +32,8 @@ CNN = (
     "--local_parameter_device=gpu --num_gpus=8 --display_every=10"
 )
 TIMING, TRAINING = "--mode=training_benchmark --batch_size=8", "--batch_size=64 --data_dir=d"
+# Makes resnet20 one block deep, since tracing it is most of a short run's time.
+SHRINK = "from kerasperf.models.registry import MODELS; MODELS['resnet20'].shape['depths'] = (1,)"
 V15 = "--model=resnet50_v1.5"
 
 
@@ -202,7 +206,8 @@ def test_the_figures_follow_the_scripts_formulas(tmp_path, capsys):
 
 
 @pytest.mark.usefixtures("restored_process")
-def test_nvidias_line_runs_and_its_equivalent_gives_the_same(tmp_path, capsys):
+def test_nvidias_line_runs_and_its_equivalent_gives_the_same(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(registry.MODELS["resnet20"].shape, "depths", (1,))
     small = "--model=resnet20 --batch_size 2 --warmup_steps 1 --num_iter 4 --display_every 1"
     assert main(f"{NVIDIA} {small} --noxla --image_size=8".split()) == 0
     out, err = capsys.readouterr()
@@ -220,11 +225,31 @@ def test_nvidias_line_runs_and_its_equivalent_gives_the_same(tmp_path, capsys):
     assert old["metrics"]["loss"] == pytest.approx(new["metrics"]["loss"], rel=1e-4)
 
 
+@pytest.mark.usefixtures("restored_process")
+def test_nvidias_modes_train_evaluate_and_time_inference(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(registry.MODELS["resnet20"].shape, "depths", (1,))
+    for name in ("train/a", "train/b", "val/a", "val/b"):
+        (tmp_path / "d" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8), "red" if name.endswith("/a") else "blue").save(f"d/{name}/0.png")
+    line = "--model=resnet20 --batch_size=1 --data_dir=d --results_dir=r --warmup_steps=1 "
+    line += "--display_every=1 --image_size=8 --num_iter=2 --mode="
+    outputs = []
+    for mode in ("train_and_evaluate", "evaluate", "inference_benchmark"):
+        assert main(f"{line}{mode}".split()) == 0
+        outputs.append(capsys.readouterr().out)
+    assert re.findall(r"- \((\d, \d)\) imgs_per_sec", outputs[0]) == ["0, 1", "1, 2", "1, 3"]
+    top1 = json.loads((tmp_path / "r/summary.json").read_text())["metrics"]["top1"]
+    assert all(f"() top1_accuracy : {top1}  top5_accuracy : 1.0" in out for out in outputs[:2])
+    assert outputs[2].count("total_ips") == 3
+    assert "() eval_throughput : " in outputs[2]
+
+
 def test_num_gpus_starts_workers(tmp_path):
     small = "--model=resnet20 --batch_size=2 --num_batches=4 --num_warmup_batches=1 --num_gpus=2"
     more = "--display_every=2 --nouse_fp16 --image_size=8 --results_dir=out --profile_steps=3:3"
     command = [sys.executable, "-m", "kerasperf", *f"{CNN} {small} {more}".split()]
-    done = jobs.finish(jobs.start(command))
+    (tmp_path / "sitecustomize.py").write_text(SHRINK)
+    done = jobs.finish(jobs.start(command, {"PYTHONPATH": str(tmp_path)}))
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("equivalent command") == done.stderr.count("--all_reduce_spec") == 1
     form = r"^(\d+)\timages/sec: [\d.]+ \+/- [\d.]+ \(jitter = [\d.]+\)\t\d\.\d{3}$"
