@@ -32,13 +32,14 @@ REMEMBERED = {
 }
 
 
-def global_seed(*, create: bool) -> Any | None:
-    """The variable behind the calls of `keras.random` that are given no seed, if there was any.
+def global_seed() -> Any:
+    """The variable behind the calls of `keras.random` that are given no seed."""
+    return global_seed_generator().state
 
-    Creating it draws from Python's generator, which saving must leave as it is.
-    """
-    is_there = global_state.get_global_attribute("global_seed_generator") is not None
-    return global_seed_generator().state if is_there or create else None
+
+def has_global_seed() -> bool:
+    """Creating it draws from Python's generator, which saving must leave as it is."""
+    return global_state.get_global_attribute("global_seed_generator") is not None
 
 
 class FitLoop:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasperf.callbacks.checkpoint_loop import REMEMBERED, global_seed
+from kerasperf.callbacks.checkpoint_loop import REMEMBERED, global_seed, has_global_seed
 from kerasperf.distribute.replicas import name_of
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
@@ -53,8 +53,7 @@ def capture(model: Any, callbacks: Sequence[Any]) -> tuple[dict[str, Any], Array
             states[key] = _pack(state, f"callbacks/{key}", arrays)
         except TypeError as error:
             notice(f"the state of {type(callback).__name__} is not saved: {error}.")
-    seed = global_seed(create=False)
-    for_keras = None if seed is None else seed.numpy()
+    for_keras = global_seed().numpy() if has_global_seed() else None
     drawn = [random.getstate(), np.random.get_state(legacy=False), for_keras]
     return {"callbacks": states, "random": _pack(drawn, "random", arrays)}, arrays
 
@@ -94,8 +93,8 @@ def restore_callbacks(callbacks: Sequence[Any], own: Mapping[str, Any], arrays: 
 def restore_generators(own: Mapping[str, Any], arrays: Arrays) -> None:
     """Sets Python's, NumPy's and Keras's global generators."""
     (version, words, gauss), for_numpy, for_keras = _unpack(own["random"], arrays)
-    if (seed := global_seed(create=for_keras is not None)) is not None and for_keras is not None:
-        seed.assign(for_keras)
+    if for_keras is not None:
+        global_seed().assign(for_keras)
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(for_numpy)
 

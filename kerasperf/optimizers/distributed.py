@@ -112,6 +112,8 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         Returns:
             `exchanges`; `bytes` received; `waiting_seconds` for the slowest worker;
             `transfer_seconds`; and `routes`, how often each sparse variable took each route.
+            `gathered_bytes` is the part of `bytes` that travelled as rows, and
+            `gathered_bytes_if_dense` what the dense route would have sent for those.
         """
         return self._update.team.report()
 

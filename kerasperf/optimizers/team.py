@@ -56,7 +56,9 @@ class Team:
         settings = _settings_of(self._optimizer)
         if any(job.engine().gather_objects(int(inner.iterations), "iterations")):
             # Rank 0 alone may have loaded a checkpoint, and its rate is then the one to go on with.
-            settings.pop("optimizer.config.learning_rate", None)
+            settings = {
+                k: v for k, v in settings.items() if not k.endswith(".config.learning_rate")
+            }
         job.require_same("optimizers", settings)
         replicas.copy_from_first([*weights, *self._state.shared, *inner.variables])
         if model is not None and not self.started:

@@ -17,7 +17,7 @@ from kerasperf.tasks.training import compile_model, explained_errors
 
 def evaluate(config: RunConfig) -> dict[str, Any]:
     """Returns the model's metrics, and adds them to its run's summary."""
-    task, model = _open(config)
+    task, model = open_run(config)
     compile_model(task, model, "sgd")
     with explained_errors(task):
         metrics = without_nan(task.evaluate(model))
@@ -28,12 +28,13 @@ def evaluate(config: RunConfig) -> dict[str, Any]:
 
 def predict(config: RunConfig, source: str | None) -> Iterator[str]:
     """One line for each input."""
-    task, model = _open(config)
+    task, model = open_run(config)
     with explained_errors(task):
         yield from task.predict(model, source)
 
 
-def _open(config: RunConfig) -> tuple[tasks.Task, Any]:
+def open_run(config: RunConfig) -> tuple[tasks.Task, Any]:
+    """The task and the model of a stored run, or of published weights."""
     task = tasks.create(config)
     if config.results_dir is None:
         task.restore(None)

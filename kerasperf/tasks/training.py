@@ -149,6 +149,7 @@ def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[An
         folder,
         tensorboard=config.tensorboard and folder is not None,
         warmup_steps=config.warmup_steps,
+        verbose=False,
         count_objects=data.count_objects,
         batch_size=config.batch_size if config.forward_only else None,
     )

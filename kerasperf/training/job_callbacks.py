@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from kerasperf.callbacks.checkpoint_timing import GO_ON, Timing
+from kerasperf.callbacks.internals import is_stock
 from kerasperf.distribute import job, replicas
 from kerasperf.distribute.agreement import poll
 from kerasperf.optimizers.distributed import update_of
@@ -151,7 +152,7 @@ class Closing(keras.callbacks.Callback):
         # Keras may call a model built before its layers are. The first step then does this.
         if not all(poll("built", model.built and all(layer.built for layer in model.layers))):
             return
-        if type(model).train_step is keras.Model.train_step:
+        if is_stock(model):
             model.optimizer.build(model.trainable_weights)
         if all(poll("built", model.optimizer.built)):
             team.start(model)

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasperf.callbacks.internals import is_stock
 from kerasperf.distribute import job
 from kerasperf.optimizers.distributed import DistributedOptimizer, update_of
 from kerasperf.optimizers.update import Gradients
@@ -32,7 +33,7 @@ class Steps:
         model = self._model
         compiled = model.jit_compile
         exchanges = job.size() > 1 and isinstance(model.optimizer, DistributedOptimizer)
-        self._around_exchange = bool(compiled and exchanges and self._is_stock("train_step"))
+        self._around_exchange = bool(compiled and exchanges and is_stock(model, "train_step"))
         if not (compiled and exchanges):
             return type(model).make_train_function(model, force)
         if not self._around_exchange:
@@ -70,7 +71,7 @@ class Steps:
     def _run(self, name: str, data: Any) -> Logs:
         model = self._model
         step, weigher = getattr(type(model), name), getattr(only_loss(model), "batch_weight", None)
-        if weigher is None or not (self._is_stock(name) and self._is_stock("metrics")):
+        if weigher is None or not (is_stock(model, name) and is_stock(model, "metrics")):
             return step(model, data)
         # Keras reports the mean of the batches' losses by their examples. This loss has a weight
         # of its own.
@@ -83,6 +84,3 @@ class Steps:
         tracker.total.assign(total + tracker.result() * weight)
         tracker.count.assign(count + weight)
         return {**logs, tracker.name: tracker.result()}
-
-    def _is_stock(self, name: str) -> bool:
-        return getattr(type(self._model), name) is getattr(keras.Model, name)

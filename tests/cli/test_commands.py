@@ -5,10 +5,13 @@ import shutil
 import subprocess
 import sys
 
+import keras
 import pytest
+import tensorflow as tf
 from image_files import make_folders, make_tfrecords
 
 import kerasperf as kp
+from kerasperf.callbacks.checkpoint_files import claimed
 from kerasperf.cli.main import main
 
 SMALL = ["--model=resnet20", "--image_size=8", "--batch_size=8"]
@@ -98,7 +101,32 @@ def test_half_an_evaluation_pair_is_not_completed_from_the_run(trained, capsys):
 def test_a_finished_run_is_not_overwritten(trained, capsys):
     data, run, _ = trained
     assert here("train", *SMALL, f"--data_dir={data}", f"--results_dir={run}") == 2
-    assert "holds a run already" in capsys.readouterr().err
+    assert "holds a run already (--epochs was 12 and is 20;" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("left", ["summary.json", "model.keras", "checkpoints"])
+def test_benchmark_does_not_write_over_what_a_run_left(trained, tmp_path, capsys, left):
+    (tmp_path / left).symlink_to(trained[1] / left)
+    assert here("benchmark", *SMALL, f"--results_dir={tmp_path}") == 2
+    assert f"holds a run already ({left})" in capsys.readouterr().err
+
+
+def test_a_folder_that_is_in_use_or_unwritable_fails_before_training(trained, tmp_path, capsys):
+    flags = [*SMALL, f"--data_dir={trained[0]}"]
+    with claimed(tmp_path):
+        assert here("train", *flags, f"--results_dir={tmp_path}") == 2
+    assert "in use by another job" in capsys.readouterr().err
+    assert here("train", *flags, f"--results_dir={tmp_path / '.lock/run'}") == 2
+    assert "cannot write there" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_suggests_accumulation(monkeypatch, capsys):
+    def exhaust(*_, **__):
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+
+    monkeypatch.setattr(keras.Model, "fit", exhaust)
+    assert here("benchmark", *SMALL) == 1
+    assert "--accumulation_steps" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -125,6 +153,7 @@ def test_a_damaged_run_is_named(trained, tmp_path, capsys, name, content, messag
     [
         ("--seed=0", "needs data: give --data_dir"),
         ("--data_dir={tmp}", "train/"),
+        ("--checkpoint_every=soon", "`checkpoint_every` must be a number of steps"),
         ("--optimizer=adamm --data_dir={tmp}", "Did you mean Adam?"),
     ],
 )

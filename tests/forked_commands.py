@@ -1,0 +1,128 @@
+"""Runs commands on the reduced models as real jobs, forked from one import of TensorFlow.
+
+Each rank runs in a folder of its own, as on hosts that share no files. A fault is a signal that
+one rank sends itself: after a step, during the "write" of a third checkpoint, or in "evaluation".
+"""
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jobs
+import small_runs
+
+
+@dataclasses.dataclass
+class Done:
+    codes: list[int]
+    output: str  # rank 0's
+    run: Path  # its results folder
+
+
+@contextlib.contextmanager
+def serving(cache):
+    """Yields `train(folder, flags, workers=1, at=None, signal=SIGKILL, rank=0)`."""
+    environment = {"XDG_CACHE_HOME": str(cache)}
+    server = jobs.start([sys.executable, __file__], environment, stdin=subprocess.PIPE, stderr=None)
+
+    def train(folder, flags, workers=1, at=None, signal=signal.SIGKILL, rank=0, engine="auto"):
+        request = [str(folder), ["train", *flags], workers, engine, [at, signal, rank]]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        codes = json.loads(server.stdout.readline())
+        return Done(codes, (folder / "0/log").read_text(), folder / "0/run")
+
+    try:
+        yield train
+    finally:
+        jobs.kill(server)
+        server.communicate()
+
+
+def arrange(at, number):
+    from kerasperf.callbacks import checkpoint_files
+    from kerasperf.tasks import classification, progress
+
+    def strike(*_):
+        os.kill(os.getpid(), number)
+
+    def after_step(self, batch, logs):
+        show(self, batch, logs)
+        if self._done == at:
+            strike()
+
+    def write(file, array, **options):
+        write_array(file, array, **options)
+        if len(list(Path("run/checkpoints").glob("step-*"))) == 2:
+            strike()
+
+    show, write_array = (
+        progress.Progress.on_train_batch_end,
+        checkpoint_files.np.lib.format.write_array,
+    )
+    progress.Progress.on_train_batch_end = after_step
+    if at == "write":
+        checkpoint_files.np.lib.format.write_array = write
+    if at == "evaluation":
+        classification.Classification.evaluate = strike
+
+
+def be_rank(folder, arguments, variables, fault):
+    from kerasperf.cli.main import main
+
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(variables)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    signal.alarm(600)
+    if fault:
+        arrange(*fault)
+    with small_runs.reduced_models():
+        sys.exit(main(arguments))
+
+
+def run(folder, arguments, workers, engine, fault):
+    from kerasperf.distribute import supervisor, variables
+
+    with contextlib.ExitStack() as stack:
+        ports = ",".join(
+            str(stack.enter_context(supervisor._reserve_port())) for _ in range(workers)
+        )
+        running = {}
+        for rank in range(workers):
+            if (pid := os.fork()) == 0:
+                own = {variables.RANK: str(rank), variables.PORTS: ports, variables.ENGINE: engine}
+                be_rank(Path(folder, str(rank)), arguments, own, fault[2] == rank and fault[:2])
+            running[pid] = rank
+        codes = [0] * workers
+        while running:
+            pid, status = os.wait()
+            codes[running.pop(pid)] = code = os.waitstatus_to_exitcode(status)
+            for other in running if code < 0 else ():  # as a launcher does
+                os.kill(other, signal.SIGKILL)
+    return codes
+
+
+def serve():
+    from kerasperf.distribute.isolation import isolate
+
+    isolate()
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="1", TF_ENABLE_ONEDNN_OPTS="1")
+    for module in ("cli.main", "tasks.training", "tasks.stored", "distribute.tensorflow_engine"):
+        importlib.import_module(f"kerasperf.{module}")
+    gc.freeze()  # or each rank would copy all of that memory as it exits
+    for line in sys.stdin:
+        print(json.dumps(run(*json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,127 @@
+"""`train` as real jobs that are killed, against the same job left alone. All are in float16."""
+
+import json
+import shutil
+import signal
+
+import forked_commands
+import jobs
+import numpy as np
+import pytest
+import small_runs
+
+from kerasperf.callbacks.checkpoint_files import CheckpointFiles
+
+COMMON = ["--results_dir=run", "--checkpoint_every=3", "--accumulation_steps=2", "--epochs=3"]
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    with forked_commands.serving(tmp_path_factory.mktemp("cache")) as train:
+        yield train
+
+
+def last_state(run):
+    files = CheckpointFiles(run / "checkpoints")
+    arrays = files.arrays(files.newest()["file"])
+    return {name: array.tobytes() for name, array in arrays.items() if "random" not in name}
+
+
+def summary_of(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def assert_same_run(found, wanted):
+    assert last_state(found) == last_state(wanted)
+    logged = [[(s["step"], s["loss"]) for s in small_runs.logged_steps(r)] for r in (found, wanted)]
+    assert logged[0] == logged[1]
+    for key in ("steps", "samples", "skipped_steps", "loss_scale", "metrics"):
+        assert summary_of(found)[key] == summary_of(wanted)[key]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("task", small_runs.FLAGS)
+def test_a_killed_run_ends_on_the_same_bits(train, tmp_path, task, workers):
+    flags = [*small_runs.write_data(task, tmp_path / "data", 24 * workers), *COMMON]
+    engine = "horovod" if task == "translation" and not jobs.missing("gloo") else "tensorflow"
+    options = {"workers": workers, "engine": engine}
+    whole = train(tmp_path / "whole", flags, **options)
+    assert whole.codes == [0] * workers, whole.output
+    killed = train(tmp_path / "job", flags, at=11, rank=workers - 1, **options)
+    assert killed.codes[-1] == -signal.SIGKILL
+    resumed = train(tmp_path / "job", flags, **options)
+    assert resumed.codes == [0] * workers and "resuming after step 9" in resumed.output
+    assert_same_run(resumed.run, whole.run)
+    assert not (tmp_path / "job/1/run").exists()
+
+
+def test_a_job_stops_together_and_goes_on_with_other_workers(train, tmp_path):
+    flags = small_runs.write_data("classification", tmp_path / "data", 48)
+    flags += ["--results_dir=run", "--accumulation_steps=2", "--epochs=3", "--engine=tensorflow"]
+    stopped = train(tmp_path, flags, workers=2, at=9, signal=signal.SIGTERM, rank=1)
+    assert stopped.codes == [143, 143] and "saved step 9" in stopped.output
+
+    alone = train(tmp_path, flags, at=19, signal=signal.SIGINT)
+    assert alone.codes == [130] and "saved step 19" in alone.output
+    assert "Epoch 2 goes on after its step 4, not 3" in alone.output
+    assert "12 steps instead of 6, the run ends at step 29" in alone.output
+
+    done = train(tmp_path, flags, workers=2)
+    assert done.codes == [0, 0], done.output
+    steps = small_runs.logged_steps(done.run)
+    assert [line["step"] for line in steps] == list(range(1, 26)) and steps[-1]["epoch"] == 3
+    files = CheckpointFiles(done.run / "checkpoints")
+    updates = files.arrays(files.newest()["file"])
+    assert summary_of(done.run)["metrics"]["top1"] >= 0 and np.isfinite(updates["weights/0"]).all()
+
+
+def test_one_run_through_every_mishap(train, tmp_path):
+    data = tmp_path / "data"
+    flags = [*small_runs.write_data("classification", data), *COMMON[:2], "--steps=16"]
+    flags += ["--eval_every=1", "--keep_checkpoints=2"]
+    whole = train(tmp_path / "whole", flags)
+    assert train(tmp_path, flags, at="write").codes == [-signal.SIGKILL]
+
+    refused = train(tmp_path, [*flags, "--seed=1"])
+    assert refused.codes == [2] and "--seed was 0 and is 1" in refused.output
+    assert "cut short" not in refused.output
+    other = shutil.copytree(data, tmp_path / "other")
+    shutil.copy(other / "train/class000/0001.jpg", other / "train/class000/0002.jpg")
+    refused = train(tmp_path, [*flags, f"--data_dir={other}"])
+    assert refused.codes == [2] and "the training data (content) was" in refused.output
+
+    flags.append(f"--data_dir={data.rename(tmp_path / 'moved')}")
+    *_, newest = CheckpointFiles(refused.run / "checkpoints").paths()
+    newest.write_bytes(newest.read_bytes()[:-100])
+    killed = train(tmp_path, flags, at="evaluation")
+    assert "was cut short" in killed.output and f"{newest.name} is damaged" in killed.output
+    assert "resuming after step 3" in killed.output
+
+    assert train(tmp_path, flags).codes == [0]
+    (killed.run / "summary.json").unlink()  # as after a kill between the model and the summary
+    assert train(tmp_path, [*flags, "--eval_every=0"]).codes == [0]
+    assert_same_run(killed.run, whole.run)
+    assert summary_of(killed.run)["samples_per_second"] > 0
+    assert len(list(killed.run.glob("checkpoints/*-best.npz"))) == 1
+
+    before = contents(killed.run)
+    again = train(tmp_path, flags)
+    assert again.codes == [0] and "has finished" in again.output and "top1" in again.output
+    assert train(tmp_path, [*flags, f"--data_dir={other}"]).codes == [2]
+    assert contents(killed.run) == before
+
+
+def test_without_a_folder_the_stopped_run_is_found_and_evaluated(train, tmp_path):
+    flags = [*small_runs.write_data("classification", tmp_path / "data"), "--steps=2"]
+    assert train(tmp_path, flags, at="evaluation").codes == [-signal.SIGKILL]
+    (run,) = (tmp_path / "0/results").iterdir()
+    model = (run / "model.keras").stat().st_mtime_ns
+    done = train(tmp_path, flags)
+    assert done.codes == [0] and "only its evaluation is left" in done.output
+    assert summary_of(run)["metrics"]["eval_examples"] == 2
+    assert (run / "model.keras").stat().st_mtime_ns == model
