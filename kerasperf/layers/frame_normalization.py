@@ -17,7 +17,9 @@ class FrameNormalization(BatchNormalization):
         real: True at real frames. It has the rank of the inputs, and broadcasts to them.
     """
 
-    def call(self, inputs: Any, real: Any, training: bool | None = None) -> Any:  # type: ignore[override]
+    def call(  # type: ignore[override]
+        self, inputs: Any, real: Any, training: bool | None = None
+    ) -> Any:
         if not (training and self.trainable):
             return super().call(inputs, training=False)
         rank = len(inputs.shape)

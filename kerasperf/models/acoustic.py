@@ -11,12 +11,13 @@ from keras import ops
 from kerasperf.layers.convolution import Conv1D
 from kerasperf.layers.speech import real_frames
 from kerasperf.models.ctc import mark_padding
+from kerasperf.models.serving import SequenceModel
 from kerasperf.runtime.errors import InputError, check_count
 
 STRIDE = 2  # input frames to an output frame, in every model
 
 
-class AcousticModel(keras.Model):
+class AcousticModel(SequenceModel):
     """Gives CTC logits for every second frame of a batch of clips.
 
     Its input is `(features, frames)`: (batch, time, features), padded at the end, and each clip's
@@ -82,6 +83,12 @@ class AcousticModel(keras.Model):
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             **{name: getattr(self, name) for name in ("classes", "features", "width", "dropout")},
         }
+
+    def _serving_inputs(self) -> tuple[Any, ...]:
+        return (
+            keras.InputSpec("float32", (None, None, self.features), name="features"),
+            keras.InputSpec("int32", (None,), name="frames"),
+        )
 
     def _scaled(self, channels: int) -> int:
         return max(1, round(channels * self.width))
