@@ -69,7 +69,7 @@ def _time_blocks(copies: int, repeats: int) -> tuple[tuple[Any, ...], ...]:
 
 
 _JASPER, _DEEPSPEECH = "jasper.Jasper", "deepspeech.DeepSpeech2"
-_TINY_BLOCKS = ((11, 96, 0.2), (11, 96, 0.2, 2), (13, 96, 0.2, 2), (1, 192, 0.2))
+_TINY_BLOCKS = ((11, 96, 0.1), (11, 96, 0.1, 2), (13, 96, 0.1, 2), (1, 192, 0.1))
 
 MODELS: Mapping[str, Entry] = {
     "resnet20": _classifier("resnet.cifar_resnet", 272_474, 32, classes=10, depths=(3, 3, 3)),

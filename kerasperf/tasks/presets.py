@@ -69,6 +69,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "transformer_big": {**_WMT, "base_learning_rate": 2 * (1024 * 8000) ** -0.5},
     "jasper_tiny": {
         **_SPEECH,
+        "features": "wave2letter",  # Jasper's own lose a short clip's spectrum, band by band
         "batch_size": 32,
         "epochs": 10,
         "optimizer": "AdamW",
