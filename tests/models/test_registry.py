@@ -31,6 +31,11 @@ def test_the_names_are_known_without_keras():
         ("resnet20", {"data_format": "channel_first"}, "Did you mean channels_first"),
         ("resnet20", {"pretrained": "a/b"}, "works with resnet50"),
         ("inception3", {"image_size": 74}, "at least 75"),
+        ("jasper_tiny", {"conv_layout": "BCFT"}, "takes the overrides classes, features, "),
+        ("jasper_tiny", {"classes": 1}, "`classes` must be a whole number of at least 2"),
+        ("jasper_tiny", {"width": 0}, "`width` must be a factor above 0"),
+        ("jasper_tiny", {"dropout": 1}, "`dropout` must be at least 0 and under 1"),
+        ("deepspeech2_small", {"conv_layout": "bcft"}, "Did you mean BCFT"),
     ],
 )
 def test_a_mistake_is_named(name, overrides, message):
