@@ -61,6 +61,8 @@ def _run_pairs(paths: Sequence[Path], pairs: int, results_dir: str | None) -> li
             order = (1, 0) if pair % 2 else (0, 1)  # neither always goes first
             ended = runner.run([(arguments[side], next(folders[side])) for side in order])
             for side, trial in zip(order, ended, strict=True):
+                if trial.is_bad_input:
+                    raise InputError(f"{paths[side]}: {trial.failure}")
                 trial.check(f"The run of {paths[side]}")
                 sides[side].append(trial.run)
             a, b = (side[-1].rate for side in sides)

@@ -4,14 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kerasperf import InputError, models
 from kerasperf.cli import commands, flagfiles
-from kerasperf.cli.flag_table import FLAGS
+from kerasperf.cli.flag_table import FLAGS, GROUPS
 from kerasperf.cli.main import COMMANDS, main
-from kerasperf.cli.parsing import parse
+from kerasperf.cli.parsing import arguments_for, parse
 from kerasperf.tasks import presets
 from kerasperf.tasks.config import RunConfig
 
@@ -104,6 +104,15 @@ def test_a_bad_flagfile_is_named_with_its_line(tmp_path, content, message):
         ("train --model=transformer_tiny --epsilon=0", "must be above 0"),
         ("benchmark", "Give --model"),
         ("evaluate --results_dir=nowhere", "nowhere: no finished run"),
+        ("benchmark --model=resnet20 --repeats=2", "needs a --results_dir"),
+        ("benchmark --model=resnet20 --repeats=0", "at least 1"),
+        ("tune", "Give --model"),
+        ("tune --model=resnet20 --time_budget=nan", "above 0"),
+        ("tune --model=resnet20 --search=batchsize", "Did you mean batch_size?"),
+        ("compare a", "Give A and B"),
+        ("compare a b --threshold=5", "0.05 for 5%"),
+        ("compare nowhere b", "nowhere: cannot read runs"),
+        ("report", "Give the results folders"),
         ("launch --workers=2 missing.py", "missing.py: there is no such script"),
     ],
 )
@@ -116,6 +125,32 @@ def test_bad_arguments_give_one_message_and_code_2(arguments, message, capsys):
 def test_a_launched_script_keeps_its_own_flags():
     flags, rest = parse("launch", ["--workers", "2", "train.py", "--workers=9", "--help"])
     assert (flags, rest) == ({"workers": 2}, ["train.py", "--workers=9", "--help"])
+
+
+def test_flags_may_stand_among_other_arguments():
+    found = parse("compare", ["a", "--threshold", "0.1", "b", "--", "--c"])
+    assert found == ({"threshold": 0.1}, ["a", "b", "--c"])
+
+
+def test_values_become_arguments_again():
+    values = {"xla": False, "onednn": True, "loss_scale": None, "epsilon": 1e-9, "data_dir": "a=b"}
+    assert parsed(*arguments_for(values)) == values
+
+
+@given(
+    st.lists(st.sampled_from([*" #'\\=é\t", " --xla", "$(x)", "\u2028"]), min_size=1).map("".join)
+)
+@example('"a" # b')
+@example("a \\")
+def test_a_written_line_is_read_back_as_the_same_text(tmp_path, path):
+    (tmp_path / "f").write_text(flagfiles.line_for(f"--data_dir={path}"), encoding="utf-8")
+    assert parsed(f"--flagfile={tmp_path / 'f'}") == {"data_dir": path}
+
+
+@pytest.mark.parametrize("path", ["a\n--xla", "a\rb", "a' #\" #", "caf\udce9"], ids=range(4))
+def test_a_value_that_no_line_can_hold_is_refused(path):
+    with pytest.raises(InputError, match="cannot hold"):
+        flagfiles.line_for(f"--data_dir={path}")
 
 
 def test_help_lists_a_commands_own_flags_and_loads_no_tensorflow():
@@ -135,6 +170,7 @@ def test_help_lists_a_commands_own_flags_and_loads_no_tensorflow():
 def test_every_flag_has_somewhere_to_go():
     homes = {field.name for field in dataclasses.fields(RunConfig)} | commands.INIT_ARGUMENTS
     used_by_commands = {"input", "workers", "isolate", "all_output", "mpi", "nccl", "force"}
+    used_by_commands |= {"output", "max_restarts", *GROUPS["Measuring"]}
     assert set(FLAGS) - homes == used_by_commands
 
 
