@@ -2,6 +2,7 @@
 
 Each rank runs in a folder of its own, as on hosts that share no files. A fault is a signal that
 one rank sends itself: after a step, during the "write" of a third checkpoint, or in "evaluation".
+With signal 0 the rank goes on, but copies what a kill would have left of its results to `left`.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import gc
 import importlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,7 +52,10 @@ def arrange(at, number):
     from kerasperf.tasks import classification, progress
 
     def strike(*_):
-        os.kill(os.getpid(), number)
+        if number:
+            os.kill(os.getpid(), number)
+        else:
+            shutil.copytree("run", "left")
 
     def after_step(self, batch, logs):
         show(self, batch, logs)
@@ -73,6 +78,33 @@ def arrange(at, number):
         classification.Classification.evaluate = strike
 
 
+def own_fit():
+    """A user's script with a plain `compile`. It gets a SIGTERM at step 5, except in `whole`."""
+    import keras
+    import toy
+
+    import kerasperf as kp
+
+    def stop(batch, logs):
+        if (
+            kp.rank() == kp.size() - 1
+            and folder == "run"
+            and int(model.optimizer.variables[0]) == 5
+        ):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    kp.init(precision="float32")
+    for folder in ["run"] if Path("../0/run").exists() else ["whole", "run"]:
+        keras.utils.set_random_seed(0)
+        model = toy.dense_model(keras.layers.Dropout(0.5))
+        model.compile(kp.DistributedOptimizer("adam", accumulation_steps=2), "mse")
+        callbacks = [
+            kp.callbacks.Checkpoint(f"{folder}/checkpoints"),
+            keras.callbacks.LambdaCallback(on_train_batch_end=stop),
+        ]
+        toy.fit(model, *kp.shard(toy.data(24)), batch_size=3, epochs=3, callbacks=callbacks)
+
+
 def be_rank(folder, arguments, variables, fault):
     from kerasperf.cli.main import main
 
@@ -86,6 +118,8 @@ def be_rank(folder, arguments, variables, fault):
     signal.alarm(600)
     if fault:
         arrange(*fault)
+    if "--own_fit" in arguments:
+        sys.exit(own_fit())
     with small_runs.reduced_models():
         sys.exit(main(arguments))
 
@@ -101,7 +135,12 @@ def run(folder, arguments, workers, engine, fault):
         for rank in range(workers):
             if (pid := os.fork()) == 0:
                 own = {variables.RANK: str(rank), variables.PORTS: ports, variables.ENGINE: engine}
-                be_rank(Path(folder, str(rank)), arguments, own, fault[2] == rank and fault[:2])
+                be_rank(
+                    Path(folder, str(rank)),
+                    arguments,
+                    own,
+                    fault[0] and fault[2] == rank and fault[:2],
+                )
             running[pid] = rank
         codes = [0] * workers
         while running:

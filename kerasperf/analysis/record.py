@@ -13,7 +13,7 @@ FORMAT = 1
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 MODEL = "model.keras"
-CONFIG = "config.json"
+CONFIG = "train-config.json"
 CHECKPOINTS = "checkpoints"
 MAX_JSON_BYTES = 64 * 2**20
 

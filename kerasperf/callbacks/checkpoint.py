@@ -22,7 +22,7 @@ from kerasperf.callbacks.checkpoint_files import (
 )
 from kerasperf.callbacks.checkpoint_loop import FitLoop
 from kerasperf.callbacks.checkpoint_ranks import collect, layout_of
-from kerasperf.callbacks.checkpoint_restore import read_arrays, restore, updates_of
+from kerasperf.callbacks.checkpoint_restore import read_arrays, restore, traced_shapes, updates_of
 from kerasperf.callbacks.checkpoint_timing import TIME_IS_UP, Timing
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
@@ -217,7 +217,7 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _save(self, is_best: bool) -> bool:
         own, arrays = state.capture(self.model, self._loop.callbacks)
-        arrays = collect(arrays)
+        own["traces"], arrays = traced_shapes(self.model), collect(arrays)
         early = [c for c in self._loop.callbacks if isinstance(c, keras.callbacks.EarlyStopping)]
         manifest = {
             "position": dataclasses.asdict(self._position),

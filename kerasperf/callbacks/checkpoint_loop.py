@@ -57,6 +57,7 @@ class FitLoop:
         self._model, self._frame = model, frame
         self._list, self._epochs = frame.f_locals["callbacks"], frame.f_locals["epoch_iterator"]
         self._is_dataset = isinstance(frame.f_locals["x"], tf.data.Dataset)
+        self._first_epoch = frame.f_locals["initial_epoch"]
         self.callbacks = list(self._list.callbacks)
 
     def is_running(self, frame: FrameType | None) -> bool:
@@ -104,7 +105,7 @@ class FitLoop:
         self._model._initial_epoch = epoch
         # A fresh pass of known length draws its order at its start, so one batch stands for all.
         is_fresh = not epochs.steps_per_epoch and epochs.num_batches
-        for _ in range(epoch if replay else 0):
+        for _ in range(self._first_epoch, epoch if replay else 0):
             with epochs.catch_stop_iteration():
                 for begin, _, iterator in epochs._enumerate_iterator():
                     passed = passed if begin and is_fresh else self._read(iterator)

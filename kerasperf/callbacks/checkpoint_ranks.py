@@ -4,17 +4,21 @@ An array that is the same on all workers is stored once. One that differs, such 
 sum of gradients, is stored for each.
 """
 
+import math
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from kerasperf.distribute import job
 
 Arrays = dict[str, np.ndarray]
-Layout = Mapping[str, tuple[str, list[int]]]  # each array's type and shape
-_OWN = re.compile(r"rank(\d+)/(.*)")
+Spec = tuple[str, list[int]]  # an array's type and shape
+Layout = Mapping[str, Spec]
+_OWN = re.compile(r"rank\d+/")
+_WORD = np.dtype(np.int64)
+_PARCEL_WORDS = 2**22
 
 
 def layout_of(arrays: Arrays) -> Layout:
@@ -27,26 +31,67 @@ def collect(own: Arrays) -> Arrays:
         return own
     marks = {name: [*spec, zlib.crc32(own[name].data)] for name, spec in layout_of(own).items()}
     first, *others = job.engine().gather_objects(marks, "checkpoint marks")
-    collected = dict(own)
+    collected, differing = dict(own), {}
     for name, mark in first.items():
         theirs = [found.get(name, []) for found in others]
         if all(found[:2] == mark[:2] for found in theirs) and theirs != [mark] * len(theirs):
-            rows = np.asarray(job.engine().allgather(own[name].reshape(1, -1), "checkpoint rows"))
-            for rank in range(1, job.size()) if job.rank() == 0 else ():
-                collected[f"rank{rank}/{name}"] = rows[rank].reshape(own[name].shape)
+            differing[name] = mark[:2]
+    for parcel in _parcels(differing):
+        rows = np.asarray(job.engine().allgather(_pack(own, parcel), "checkpoint rows"))
+        for rank, row in enumerate(np.split(rows, job.size())):
+            if job.rank() == 0 and rank:
+                collected.update({f"rank{rank}/{n}": a for n, a in _unpack(row, parcel).items()})
     return collected
 
 
 def hand_out(stored: Arrays, layout: Layout, *, to_each_its_own: bool) -> Arrays:
     """This worker's arrays, from those that rank 0 has read. Otherwise all get rank 0's."""
-    own = {}
-    for name, (dtype, shape) in layout.items():
-        owner = _OWN.fullmatch(name)
-        if owner and not to_each_its_own:
-            continue
-        array = stored[name] if job.rank() == 0 else np.zeros(shape, dtype)
-        if job.size() > 1 and array.size:
-            array = np.asarray(job.engine().broadcast([array], "checkpoint")[0])
-        if not owner or int(owner[1]) == job.rank():
-            own[owner[2] if owner else name] = array
+    prefix, own = f"rank{job.rank()}/", {}
+    sent = {name: spec for name, spec in layout.items() if to_each_its_own or not _OWN.match(name)}
+    if job.size() == 1:
+        return {name: stored[name] for name in sent}
+    for parcel in _parcels(sent):
+        packed = _pack(stored if job.rank() == 0 else {}, parcel)
+        received = np.asarray(job.engine().broadcast([packed], "checkpoint")[0])
+        for name, array in _unpack(received, parcel).items():
+            if name.startswith(prefix) or not _OWN.match(name):
+                own[name.removeprefix(prefix)] = array.copy()  # so that the parcel can be freed
     return own
+
+
+def _parcels(layout: Layout) -> Iterator[Layout]:
+    """Groups arrays, since a collective costs much more than a small array does."""
+    parcel, words = {}, 0
+    for name, spec in layout.items():
+        parcel[name], words = spec, words + _words(spec)
+        if words >= _PARCEL_WORDS:
+            yield parcel
+            parcel, words = {}, 0
+    if parcel:
+        yield parcel
+
+
+def _words(spec: Spec) -> int:
+    """The room that an array takes: never none, which engines cannot send."""
+    return _bytes(spec) // _WORD.itemsize + 1
+
+
+def _bytes(spec: Spec) -> int:
+    return np.dtype(spec[0]).itemsize * math.prod(spec[1])
+
+
+def _pack(arrays: Arrays, parcel: Layout) -> np.ndarray:
+    """The parcel's arrays end to end, with zeros for those that are not given."""
+    packed = np.zeros(sum(map(_words, parcel.values())), _WORD)
+    for name, place in _unpack(packed, parcel).items():
+        place[...] = arrays.get(name, 0)
+    return packed
+
+
+def _unpack(packed: np.ndarray, parcel: Layout) -> Arrays:
+    """A view into `packed` for each array."""
+    views, start = {}, 0
+    for name, spec in parcel.items():
+        views[name] = packed[start:].view(np.uint8)[: _bytes(spec)].view(spec[0]).reshape(spec[1])
+        start += _words(spec)
+    return views

@@ -105,12 +105,13 @@ def held(config: RunConfig) -> Iterator[None]:
         yield
 
 
-def begin(folder: Path, config: RunConfig) -> None:
+def begin(folder: Path, config: RunConfig, *, resumable: bool) -> None:
     """Readies a folder for a run that starts at its first step."""
     with writing_to(folder):
         if (folder / record.METRICS).exists():  # of a run that reached no checkpoint
             (folder / record.METRICS).replace(folder / f"unfinished-{record.METRICS}")
-        record.write_json(folder / record.CONFIG, vars(config))
+        if resumable:  # for `folder_for`
+            record.write_json(folder / record.CONFIG, vars(config))
 
 
 @contextlib.contextmanager

@@ -164,7 +164,7 @@ def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[An
     else:
         compile_model(task, model, create_optimizer(config, course.steps, course.per_epoch))
     if folder and not course.resumed:
-        results.begin(folder, config)
+        results.begin(folder, config, resumable=saves)
 
     per_epoch = course.per_epoch if in_epochs else course.steps
     steps = course.steps_taken + course.end - course.first

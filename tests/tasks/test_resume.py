@@ -6,13 +6,13 @@ import signal
 
 import forked_commands
 import jobs
-import numpy as np
 import pytest
 import small_runs
 
+import kerasperf as kp
 from kerasperf.callbacks.checkpoint_files import CheckpointFiles
 
-COMMON = ["--results_dir=run", "--checkpoint_every=3", "--accumulation_steps=2", "--epochs=3"]
+COMMON = ["--results_dir=run", "--checkpoint_every=3", "--accumulation_steps=2", "--steps=30"]
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +50,9 @@ def test_a_killed_run_ends_on_the_same_bits(train, tmp_path, task, workers):
     flags = [*small_runs.write_data(task, tmp_path / "data", 24 * workers), *COMMON]
     engine = "horovod" if task == "translation" and not jobs.missing("gloo") else "tensorflow"
     options = {"workers": workers, "engine": engine}
-    whole = train(tmp_path / "whole", flags, **options)
+    whole = train(tmp_path / "whole", flags, at=11, signal=0, **options)
     assert whole.codes == [0] * workers, whole.output
-    killed = train(tmp_path / "job", flags, at=11, rank=workers - 1, **options)
-    assert killed.codes[-1] == -signal.SIGKILL
+    shutil.copytree(tmp_path / "whole/0/left", tmp_path / "job/0/run")
     resumed = train(tmp_path / "job", flags, **options)
     assert resumed.codes == [0] * workers and "resuming after step 9" in resumed.output
     assert_same_run(resumed.run, whole.run)
@@ -62,22 +61,34 @@ def test_a_killed_run_ends_on_the_same_bits(train, tmp_path, task, workers):
 
 def test_a_job_stops_together_and_goes_on_with_other_workers(train, tmp_path):
     flags = small_runs.write_data("classification", tmp_path / "data", 48)
-    flags += ["--results_dir=run", "--accumulation_steps=2", "--epochs=3", "--engine=tensorflow"]
-    stopped = train(tmp_path, flags, workers=2, at=9, signal=signal.SIGTERM, rank=1)
-    assert stopped.codes == [143, 143] and "saved step 9" in stopped.output
+    flags += ["--results_dir=run", "--accumulation_steps=2", "--epochs=3", "--loss_scale=8"]
+    stopped = train(tmp_path, flags, workers=2, at=9, signal=signal.SIGINT, rank=1)
+    assert stopped.codes == [130, 130] and "saved step 9" in stopped.output
 
-    alone = train(tmp_path, flags, at=19, signal=signal.SIGINT)
-    assert alone.codes == [130] and "saved step 19" in alone.output
-    assert "Epoch 2 goes on after its step 4, not 3" in alone.output
-    assert "12 steps instead of 6, the run ends at step 29" in alone.output
-
-    done = train(tmp_path, flags, workers=2)
-    assert done.codes == [0, 0], done.output
+    done = train(tmp_path, flags)
+    assert done.codes == [0] and "Epoch 2 goes on after its step 4, not 3" in done.output
+    assert "12 steps instead of 6, the run ends at step 29" in done.output
+    assert "follows the global batch, to 0.0125" in done.output
     steps = small_runs.logged_steps(done.run)
-    assert [line["step"] for line in steps] == list(range(1, 26)) and steps[-1]["epoch"] == 3
-    files = CheckpointFiles(done.run / "checkpoints")
-    updates = files.arrays(files.newest()["file"])
-    assert summary_of(done.run)["metrics"]["top1"] >= 0 and np.isfinite(updates["weights/0"]).all()
+    assert [line["step"] for line in steps] == list(range(1, 30)) and steps[-1]["epoch"] == 3
+    # The schedule has ended where that of a run on one worker does.
+    assert int(kp.load_model(done.run / "model.keras").optimizer.iterations) == 18
+
+
+def test_a_script_with_a_plain_compile_stops_and_resumes_as_a_job(train, tmp_path):
+    options = {"flags": ["--own_fit"], "workers": 2, "engine": "tensorflow"}
+    assert train(tmp_path, **options).codes == [143, 143]
+    done = train(tmp_path, **options)
+    assert done.codes == [0, 0] and "resuming after step 5" in done.output
+    state = last_state(done.run)
+    assert state == last_state(tmp_path / "0/whole") and state["seeds/0"] != state["rank1/seeds/0"]
+
+
+def test_a_new_worker_gets_seeds_of_its_own(train, tmp_path):
+    assert train(tmp_path, ["--own_fit"]).codes == [143]
+    done = train(tmp_path, ["--own_fit"], workers=2, engine="tensorflow")
+    assert done.codes == [0, 0] and "Epoch 1 goes on after its step 2, not 5" in done.output
+    assert last_state(done.run)["seeds/0"] != last_state(done.run)["rank1/seeds/0"]
 
 
 def test_one_run_through_every_mishap(train, tmp_path):
