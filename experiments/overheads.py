@@ -8,23 +8,24 @@ each is timed by itself and set against the step. In a Horovod job, it times our
 ResNet50's gradients against Horovod's bare grouped allreduce of the same tensors.
 """
 
+import functools
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import presenting
 from absl import app, flags
-from rich.console import Console
-from rich.table import Table
 
 import kerasperf as kp
 from kerasperf.distribute import job
-from kerasperf.runtime.errors import import_extra
 
 ROUNDS = flags.DEFINE_integer("rounds", 40, "Timings of each, in turn.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Of the ResNet50 step.", lower_bound=1)
-PLOT = flags.DEFINE_string("plot", None, "An image file to draw the times in.")
+_PARTS = ["wrapper", "callback", "probes"]
+PARTS = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "What to time alone; may be repeated.")
 
 Row = tuple[str, float, float, str]  # what, seconds with it, seconds without, the verdict
 
@@ -111,36 +112,53 @@ def callback() -> list[Row]:
     import keras
     import tensorflow as tf
 
-    steps = 500
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    kp.compile(model, "sgd", "mse")
+    steps = 512
     data = tf.data.Dataset.from_tensors((tf.ones((8, 4)), tf.ones((8, 1)))).repeat(steps)
-    with tempfile.TemporaryDirectory() as folder:
-        timed, plain = in_turn(
-            lambda: model.fit(
-                data, shuffle=False, verbose=0, callbacks=[kp.callbacks.Throughput(folder)]
-            ),
-            lambda: model.fit(data, shuffle=False, verbose=0),
-            rounds=5,
-        )
-    timed, plain = timed / steps, plain / steps
-    return [("Throughput", timed, plain, f"{(timed - plain) / 0.05:+.2%} of a 50 ms step")]
+    rows = []
+    for steps_per_execution in (1, 16):
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        kp.compile(model, "sgd", "mse", steps_per_execution=steps_per_execution)
+        fit = functools.partial(model.fit, data, shuffle=False, verbose=0)
+        with tempfile.TemporaryDirectory() as folder:
+            callbacks = [kp.callbacks.Throughput(folder, verbose=False)]
+            timed, plain = in_turn(functools.partial(fit, callbacks=callbacks), fit, rounds=5)
+        timed, plain = timed / steps, plain / steps
+        cost = f"{(timed - plain) / 0.05:+.2%} of a 50 ms step"
+        rows.append((f"Throughput, {steps_per_execution} a call", timed, plain, cost))
+    return rows
+
+
+def closing_probes() -> list[Row]:
+    """The count of FLOPs, the peak and the verdict, at the end of a short ResNet50 fit."""
+    import keras
+    import tensorflow as tf
+
+    class Timed(kp.callbacks.Throughput):
+        def on_train_end(self, logs: Any = None) -> None:
+            self.closing = timeit.timeit(super().on_train_end, number=1)
+
+    model, throughput = kp.models.create("resnet50"), Timed(warmup_steps=1)
+    kp.compile(model, "sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    batch = tf.ones((BATCH_SIZE.value, 224, 224, 3)), tf.zeros(BATCH_SIZE.value, tf.int32)
+    data = tf.data.Dataset.from_tensors(batch).repeat(6)
+    fit = functools.partial(model.fit, data, callbacks=[throughput], shuffle=False, verbose=0)
+    seconds, closing = timeit.timeit(fit, number=1), throughput.closing
+    return [("Throughput, once", closing, 0, f"{closing / seconds:+.2%} of a {seconds:.0f} s fit")]
 
 
 def main(_: Sequence[str]) -> None:
-    pyplot = import_extra("matplotlib.pyplot", "report", "--plot") if PLOT.value else None
     kp.init("float32", engine="horovod" if job.in_job() else "auto")
-    rows = exchange() if kp.size() > 1 else wrapper() + callback()
+    parts = {"wrapper": wrapper, "callback": callback, "probes": closing_probes}
+    found = exchange() if kp.size() > 1 else [r for name in PARTS.value for r in parts[name]()]
     if kp.rank() > 0:
         return
-    table = Table("", "with, ms", "baseline, ms", "cost")
-    for name, ours, baseline, verdict in rows:
-        table.add_row(name, f"{ours * 1e3:.2f}", f"{baseline * 1e3:.2f}", verdict)
-    Console(width=110).print(table)
-    if pyplot:
-        pyplot.barh([row[0] for row in rows], [(row[1] - row[2]) * 1e3 for row in rows])
-        pyplot.xlabel("milliseconds added to a step")
-        pyplot.savefig(PLOT.value, bbox_inches="tight")
+    rows = [
+        {"": name, "with, ms": ours * 1e3, "baseline, ms": baseline * 1e3, "cost": cost}
+        for name, ours, baseline, cost in found
+    ]
+    presenting.table("Overheads", rows)
+    added = [{"": name, "added, ms": (ours - base) * 1e3} for name, ours, base, _ in found]
+    presenting.plot("Overheads", added, "", "added, ms")
 
 
 if __name__ == "__main__":

@@ -40,10 +40,13 @@ KINDS = {
 
 
 def of_kind(pauses: Sequence[Pause], kind: str) -> list[Pause]:
-    """The pauses of that kind on the rank where they take longest. The others wait for it."""
+    """The pauses of that kind on the rank where they take longest. The others wait for it.
+
+    Rank 0 does the writing, so what the others spend on checkpoints or logs is such waiting.
+    """
     ranks: dict[int, list[Pause]] = {}
     for pause in pauses:
-        if pause.kind == kind:
+        if pause.kind == kind and (pause.rank == 0 or kind in ("callbacks", "evaluation")):
             ranks.setdefault(pause.rank, []).append(pause)
     return max(ranks.values(), key=total, default=[])
 

@@ -46,9 +46,8 @@ def rows(summary: Mapping[str, Any], terms: str = "flags") -> list[tuple[str, st
         ("arithmetic", _arithmetic(summary["arithmetic"])),
     ]
     if not verdict["findings"]:
-        healthy = verdict["is_conclusive"] and summary["bottleneck"]
-        unknown = "None found." if verdict["is_conclusive"] else "The run is too short to judge."
-        lines.append(("verdict", "Nothing to change was found." if healthy else unknown))
+        healthy, short = "Nothing to change was found.", "The run is too short to judge."
+        lines.append(("verdict", healthy if verdict["is_conclusive"] else short))
     for place, finding in enumerate(verdict["findings"]):
         lines += [
             ("and" if place else "verdict", f"{finding['title']}."),
@@ -97,7 +96,7 @@ def _outside(summary: Mapping[str, Any]) -> str:
 def _arithmetic(arithmetic: Mapping[str, Any]) -> str:
     reached, peak = arithmetic["flops_per_second"], arithmetic["peak_flops_per_second"]
     if not reached or not peak:
-        return ""
+        return f"{flops(reached)} a worker" if reached else ""
     return (
         f"{flops(reached)} a worker, {reached / peak:.0%} of a {arithmetic['dtype']} matrix "
         f"product's {flops(peak)}"

@@ -11,12 +11,15 @@ _LEAST_INPUT_SECONDS = 1e-3
 # A pipeline that keeps fewer cores busy than this is waiting for something itself.
 _BLOCKED_CORES = 0.6
 _MOST_CORES = 0.7
-_CHEAPER_INPUT = {
-    "library": "Make the pipeline cheaper: cache() what is decoded, map after batch(), or store "
+# Threads that hand work to each other leave the cores idle now and then.
+_FULL_LOAD = 0.9
+# In the library's terms, and as flags.
+_CHEAPER_INPUT = (
+    "Make the pipeline cheaper: cache() what is decoded, map after batch(), or store "
     "the examples at the size that is trained on.",
-    "flags": "Store the data at the size that is trained on, or give the worker more cores. "
+    "Store the data at the size that is trained on, or give the worker more cores. "
     "`kerasperf benchmark --parts` times the pipeline alone.",
-}
+)
 
 
 def slow_input(facts: Facts) -> Finding | None:
@@ -34,20 +37,20 @@ def slow_input(facts: Facts) -> Finding | None:
         f"with {busy:.1f} of {cores} cores busy"
     )
     # More threads make the work no less, so the step gets no shorter than all of it on all cores.
-    spare = min(share + taken, 1 - ratio(worker["cpu"], worker["seconds"]) / cores)
+    spare = min(share + taken, 1 - ratio(worker["cpu"], worker["seconds"]) / (_FULL_LOAD * cores))
     if _BLOCKED_CORES <= busy <= _MOST_CORES * cores and spare >= SMALL_SHARE:
         return _few_data_threads(facts, evidence, spare)
     advice = _CHEAPER_INPUT
     if busy < _BLOCKED_CORES:
         evidence += ", so the pipeline is itself waiting, as for a disk or a network"
-        advice = {
-            "library": "Read ahead and in parallel, with interleave or map(num_parallel_calls=N) "
+        advice = (
+            "Read ahead and in parallel, with interleave or map(num_parallel_calls=N) "
             "and prefetch(). Or cache() the data, or copy it to a local disk.",
-            "flags": "Copy the data to a local disk. `kerasperf benchmark --parts` times the "
+            "Copy the data to a local disk. `kerasperf benchmark --parts` times the "
             "pipeline alone.",
-        }
+        )
     title = "The step waits for input"
-    return Finding("slow_input", title, f"{evidence}.", **advice, lost=share + taken)
+    return Finding("slow_input", title, f"{evidence}.", *advice, lost=share + taken)
 
 
 def _input_matters(facts: Facts, share: float) -> bool:
@@ -78,7 +81,7 @@ def _starved_step(facts: Facts, worker: Sums, taken: float) -> Finding | None:
         f"The step hardly waits for batches, but making them keeps "
         f"{worker['pipeline_cpu'] / worker['seconds']:.1f} of its {facts.machine.cores} cores "
         "busy.",
-        **_CHEAPER_INPUT,
+        *_CHEAPER_INPUT,
         lost=taken,
     )
 
@@ -89,7 +92,7 @@ def _few_data_threads(facts: Facts, evidence: str, lost: float) -> Finding:
         "Give map num_parallel_calls=tf.data.AUTOTUNE, or a PyDataset more workers, and end with "
         f"prefetch(). If the dataset sets private_threadpool_size, make it {cores}."
     )
-    flags = _CHEAPER_INPUT["flags"]
+    flags = _CHEAPER_INPUT[1]
     if threads is not None and threads < _MOST_CORES * cores:
         evidence += f" and data threads set to {threads}"
         library, flags = f"kp.init(data_threads={cores}). {library}", f"--data_threads={cores}"

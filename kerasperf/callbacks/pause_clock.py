@@ -10,15 +10,20 @@ from kerasperf.callbacks import internals
 
 Label = tuple[str, str]  # the kind of pause, and who causes it
 
+LOG_FILES = ("summaries", "Throughput's log files")
 _VALIDATION = ("evaluation", "validation")
 # By the name of a callback's class or of one of its bases.
 _KINDS = {
     "checkpoints": re.compile("Checkpoint|Backup"),
     "evaluation": re.compile("Evaluat|Validat"),
-    "summaries": re.compile("TensorBoard|Logger|Progress|Throughput"),
+    "summaries": re.compile("TensorBoard|Logger|Progress"),
 }
-# A trace was asked for. A job's own callbacks only wait for what the other ranks' have done.
-_NO_FAULT = ("kerasperf.callbacks.timeline", "kerasperf.training.job_callbacks")
+# A trace was asked for, and the others' time is spent waiting for other ranks' callbacks.
+_NO_FAULT = (
+    "kerasperf.callbacks.timeline",
+    "kerasperf.callbacks.throughput",
+    "kerasperf.training.job_callbacks",
+)
 
 
 class PauseClock:

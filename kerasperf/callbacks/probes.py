@@ -1,6 +1,7 @@
 """Short timings that are taken once training is over. They change no state of the model."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ _REPEATS = 3
 
 def peak_flops(dtype: str, budget_seconds: float) -> float:
     """The best FLOP/s of a square matrix product, at sizes that grow while the time lasts."""
+    _seconds(tf.matmul, *[tf.ones((8, 8), dtype)] * 2)  # loads the kernel
     best, end = 0.0, time.perf_counter() + budget_seconds
     for side in _SIDES:
         matrix = tf.fill((side, side), tf.constant(0.5, dtype))
@@ -27,7 +29,7 @@ def peak_flops(dtype: str, budget_seconds: float) -> float:
 
 
 def bare_step_seconds(step: Any, batches: Sequence[Any]) -> float:
-    """The mean time of a step that XLA has compiled for these batches already.
+    """The median time of a step that XLA has compiled for these batches already.
 
     It runs on copies of the variables. XLA admits no op that could reach anything else.
     """
@@ -48,8 +50,8 @@ def bare_step_seconds(step: Any, batches: Sequence[Any]) -> float:
         captures = [copies[id(c)].handle if id(c) in copies else c for c in captures]
         tensors = [x for x in tf.nest.flatten(batch, expand_composites=True) if tf.is_tensor(x)]
         arguments = internals.call_capturing, trace, tensors, captures
-        times.append(min(_seconds(*arguments) for _ in range(2)))
-    return sum(times) / len(times) if times else math.nan
+        times.append(min(_seconds(*arguments) for _ in range(_REPEATS)))
+    return statistics.median(times) if times else math.nan
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:

@@ -75,7 +75,7 @@ class StepMeter:
         for value in keras.tree.flatten(logs)[:1]:
             keras.ops.convert_to_numpy(value)  # waits for the device
         seconds = time.perf_counter() - start
-        call = {"seconds": seconds, "cpu": time.process_time() - cpu}
+        call: dict[str, Any] = {"seconds": seconds, "cpu": time.process_time() - cpu}
         call["pipeline_cpu"] = self.pipeline.lap()
 
         steps_before = self.counts.steps

@@ -124,11 +124,11 @@ class Survey:
         device = self._machine.device
         dtype = self._dtype if device is None or self._dtype in device.fast_dtypes else "float32"
         per_element = sum(product.flops for product in probed.products) / probed.elements
-        return {
-            "flops_per_second": per_element * speed.ratio(sums["elements"], sums["watched"]),
-            "peak_flops_per_second": probed.peaks.get(dtype, math.nan),
-            "dtype": dtype,
-        }
+        reached = per_element * speed.ratio(sums["elements"], sums["watched"])
+        peak = probed.peaks.get(dtype, math.nan)
+        if peak < reached:  # something else had the device during the probe
+            peak = math.nan
+        return {"flops_per_second": reached, "peak_flops_per_second": peak, "dtype": dtype}
 
 
 def _or_else(unknown: Value, probe: Callable[..., Value], *arguments: Any) -> Value:

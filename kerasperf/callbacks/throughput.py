@@ -12,7 +12,7 @@ import keras
 from kerasperf.analysis import speed, verdict_text
 from kerasperf.callbacks.ledger import Ledger, Period
 from kerasperf.callbacks.log_files import LogFiles
-from kerasperf.callbacks.pause_clock import PauseClock
+from kerasperf.callbacks.pause_clock import LOG_FILES, PauseClock
 from kerasperf.callbacks.step_meter import CountObjects, StepMeter
 from kerasperf.callbacks.survey import Survey
 from kerasperf.distribute import job
@@ -104,6 +104,7 @@ class Throughput(keras.callbacks.Callback):
         ledger.add(call)
         logs.update(samples_per_second=ledger.recent_rate() * job.size(), **self._scaling())
         if self._files:
+            self._clock.switch(LOG_FILES)
             measured = {name: float(call[name]) for name in ("seconds", "samples")}
             self._files.write_step(self._steps(), {"epoch": self._epoch + 1, **measured, **logs})
 
@@ -122,6 +123,7 @@ class Throughput(keras.callbacks.Callback):
             **self._scaling(),
         )
         if self._files:
+            self._clock.switch(LOG_FILES)
             self._files.write_epoch(epoch + 1, logs)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
