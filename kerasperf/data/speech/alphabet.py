@@ -21,7 +21,7 @@ _MAX_FILE_BYTES = 2**20
 _APOSTROPHES = "'\u2018\u2019\u201b\u02bc\u02b9\u2032\uff07\u00b4`"
 _ZERO_WIDTH_SPACE = "\u200b"
 _QUOTED = re.compile(r"(?<![^ ])'([^ '].{0,500}?)'(?![^ ])")
-_LIKE_A_PATH = re.compile(r"(\w/\w|^[.~]*/\w\w|\w\.(txt|csv|json)$)")
+_LIKE_A_PATH = re.compile(r"(?!.*abcd)([\w.~/-]*/[\w.-]+|.*\.(txt|csv|json))")
 
 
 class Alphabet:
@@ -62,15 +62,16 @@ class Alphabet:
             return cls()
         text = name = os.fspath(value)
         path = os.path.expanduser(name)
-        if os.path.isfile(path) or not isinstance(value, str) or _LIKE_A_PATH.search(name):
+        if os.path.isfile(path) or not isinstance(value, str) or _LIKE_A_PATH.fullmatch(name):
             with open_text(path, _MAX_FILE_BYTES) as (_, file):
                 lines = (line.rstrip("\n") for line in lines_of(file, path))
                 text = "".join(line for line in lines if not re.match(r"# +\S", line))
         else:
             name = f"`alphabet` ({name!r:.80}, which names no file)"
-        before, *after = re.split(r"\s+", unicodedata.normalize("NFC", text))
+        parts = re.split(r"\s+", unicodedata.normalize("NFC", text))
         try:
-            return cls(f"{before} {''.join(after)}" if after else f" {before}")
+            # Where spaces only part the characters, none of them marks the space's place.
+            return cls(" ".join(parts) if len(parts) == 2 else " " + "".join(parts))
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from kerasperf.data.speech.features import RECIPES, to_unit_peak
+from kerasperf.data.speech.features import RECIPES, to_unit_peak, white_noise
 from kerasperf.runtime.errors import InputError, check_choice, check_count
 
 MAX_SPEED = 0.5
@@ -67,8 +67,8 @@ class Augmentation:
     def add_noise(self, signal: np.ndarray, chance: np.random.Generator) -> np.ndarray:
         if self.noise_db is None:
             return signal
-        level = np.float32(10 ** (chance.uniform(*self.noise_db) / 20))
-        return to_unit_peak(signal) + chance.standard_normal(len(signal), np.float32) * level
+        level = 10 ** (chance.uniform(*self.noise_db) / 20)
+        return to_unit_peak(signal) + white_noise(len(signal), level, chance)
 
     def mask(self, features: np.ndarray, chance: np.random.Generator) -> None:
         """Sets parts of one clip's features to their mean, in place."""

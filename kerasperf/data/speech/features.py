@@ -92,8 +92,7 @@ class Features:
         """
         signal = to_unit_peak(signal if len(signal) else np.zeros(1, np.float32))
         if self.dither:
-            chance = chance or np.random.default_rng(0)
-            signal += chance.standard_normal(len(signal), np.float32) * np.float32(self.dither)
+            signal += white_noise(len(signal), self.dither, chance or np.random.default_rng(0))
         if self.preemphasis:
             signal[1:] -= np.float32(self.preemphasis) * signal[:-1]
         values = np.log(self._powers(signal) + np.float32(self.floor))
@@ -114,7 +113,8 @@ class Features:
         for start in range(0, count, _BLOCK_FRAMES):
             block = frames[start : start + _BLOCK_FRAMES]
             np.multiply(block, self._taper, out=padded[: len(block), : self.window])
-            spectra = np.fft.rfft(padded[: len(block)])
+            # Without a norm, NumPy computes in float64. The taper makes up for this one.
+            spectra = np.fft.rfft(padded[: len(block)], norm="forward")
             power = np.square(spectra.real) + np.square(spectra.imag)
             if self.scale != "linear":
                 # A matrix product would wake BLAS's threads, which spin on the model's cores.
@@ -125,7 +125,8 @@ class Features:
 
     @functools.cached_property
     def _taper(self) -> np.ndarray:
-        return (np.hanning(self.window) if self.hann else np.ones(self.window)).astype(np.float32)
+        shape = np.hanning(self.window) if self.hann else np.ones(self.window)
+        return (shape * self.fft).astype(np.float32)
 
     @functools.cached_property
     def _filters(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -152,6 +153,11 @@ def to_unit_peak(signal: np.ndarray) -> np.ndarray:
     """A float32 copy whose loudest sample is almost 1. Silence stays silent."""
     signal = np.asarray(signal, np.float32)
     return np.asarray(signal / (np.abs(signal).max(initial=0) + np.float32(1e-5)))
+
+
+def white_noise(samples: int, deviation: float, chance: np.random.Generator) -> np.ndarray:
+    """Uniform, which is quicker to draw than normal, and has the same spectrum."""
+    return (chance.random(samples, np.float32) - np.float32(0.5)) * np.float32(deviation * 12**0.5)
 
 
 def _slaney_bank(features: Features) -> np.ndarray:

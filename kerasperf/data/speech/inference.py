@@ -62,7 +62,8 @@ def evaluation_batches(
 ) -> Iterator[EvaluationBatch]:
     """This worker's share of one pass, longest first. No clip is left out, and none comes twice.
 
-    Workers may get different numbers of batches. The arguments are those of `SpeechBatches`.
+    The batches are the same for any number of workers, and so is the rounding in their results.
+    Workers may get different numbers of them. The arguments are those of `SpeechBatches`.
 
     Raises:
         InputError: At once, if a clip is over the length limit. While iterating, if one is broken.
@@ -89,15 +90,15 @@ def evaluation_batches(
     )
     has_loss[list(transcripts.outside)] = False
 
-    own = np.argsort(-frames, kind="stable")[rank::size]
-    plan = [(own[part], length) for part, length in _pack(frames[own].tolist(), batch_size)]
+    order = np.argsort(-frames, kind="stable")
+    plan = [(order[part], length) for part, length in _pack(frames[order].tolist(), batch_size)]
     widths: dict[int, int] = {}
     for clips, length in plan:
         longest = int(transcripts.lengths[clips].max(where=has_loss[clips], initial=1))
         widths[length] = max(widths.get(length, 0), round_up(longest))
 
     def load(clips: list[int], length: int) -> EvaluationBatch:
-        rows = min(_rows(length, batch_size), len(own))
+        rows = min(_rows(length, batch_size), len(recordings))
         references = [alphabet.normalize(recordings.text(clip)) for clip in clips]
         arrays = empty_batch(rows, length, widths[length], features.size)
         batch = EvaluationBatch(clips, references, *arrays, np.zeros(rows, bool))
@@ -108,7 +109,7 @@ def evaluation_batches(
                 batch.labels[row, : len(text)] = alphabet.encode(text)
         return batch
 
-    return (load(clips.tolist(), length) for clips, length in plan)
+    return (load(clips.tolist(), length) for clips, length in plan[rank::size])
 
 
 def clips_to_predict(

@@ -19,7 +19,7 @@ def read_json(text: TextIO, path: str) -> Iterator[Entry]:
         values = _values(item, f"{path}, line {line}")
         if "path" not in values and isinstance(values.get("files"), list):
             copies = [_values(copy, f"{path}, line {line}") for copy in values["files"]]
-            originals = (copy for copy in copies if copy.get("speed") in (None, 1, "1", "1.0"))
+            originals = (copy for copy in copies if copy.get("speed") in (1, "1", "1.0"))
             values["path"] = next(originals, copies[0] if copies else {}).get("path")
         yield make_entry(path, line, values)
 

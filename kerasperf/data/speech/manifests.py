@@ -19,14 +19,14 @@ _JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([{\["\]]|$))')  # a table's title may 
 def read_manifest(path: str) -> list[Entry]:
     """The clips of a CSV, JSON Lines or JSON array file, or of a LibriSpeech folder."""
     if os.path.isdir(path):
-        chapters = [name for name in files_below(path) if name.endswith(_CHAPTER)]
+        chapters = [name for name in files_below(path) if name.lower().endswith(_CHAPTER)]
         if not chapters:
             raise InputError(
                 f"{path} is a folder with no *{_CHAPTER} file below it. Give a LibriSpeech "
                 "folder, or a CSV or JSON manifest."
             )
         entries = [entry for chapter in chapters for entry in _read_chapter(chapter)]
-    elif path.endswith(_CHAPTER):
+    elif path.lower().endswith(_CHAPTER):
         entries = list(_read_chapter(path))
     else:
         with open_text(path) as (head, text):
