@@ -26,11 +26,15 @@ class WithL2(Wrapper):
         self.exclude = exclude
 
     def _pass_on(self, gradients: list[Any], variables: list[Any]) -> None:
-        summed = [
-            g if g is None or re.search(self.exclude, v.path) else g + self.coefficient * v
-            for g, v in zip(gradients, variables, strict=True)
-        ]
+        pairs = zip(gradients, variables, strict=True)
+        summed = [None if g is None else self._with_penalty(g, v) for g, v in pairs]
         self.inner_optimizer.apply(summed, variables)
+
+    def _with_penalty(self, gradient: Any, variable: Any) -> Any:
+        if re.search(self.exclude, variable.path):
+            # In a `tf.cond`, Keras refuses a mix of the branch's tensors and those from outside.
+            return keras.ops.copy(gradient)
+        return gradient + self.coefficient * variable
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"coefficient": self.coefficient, "exclude": self.exclude}

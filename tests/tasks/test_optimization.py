@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from kerasperf import InputError
+from kerasperf import DistributedOptimizer, InputError
 from kerasperf.models import registry
 from kerasperf.optimizers import LARC
 from kerasperf.tasks import presets
@@ -97,8 +97,11 @@ def test_adam_and_larc_see_a_true_l2_term(task, optimizer, larc, penalised):
     wanted = getattr(keras.optimizers, optimizer)(0.1, 0.9, global_clipnorm=1.0)
     wanted = LARC(wanted, larc) if larc else wanted
     ours, theirs = named_variables(), named_variables()
+    found = DistributedOptimizer(found)
+    found.build(ours)
+    step = tf.function(lambda gradient: found.apply([gradient] * 5, ours))
     for gradient in np.float32([[0.1, 0.2], [-0.3, 0.1], [0.2, 0.2]]):
-        found.apply([tf.constant(gradient)] * 5, ours)
+        step(tf.constant(gradient))
         pairs = zip(penalised, theirs, strict=True)
         wanted.apply([tf.constant(gradient + 0.3 * on * v.numpy()) for on, v in pairs], theirs)
     np.testing.assert_allclose([v.numpy() for v in ours], [v.numpy() for v in theirs], rtol=1e-6)
