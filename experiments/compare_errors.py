@@ -31,7 +31,7 @@ from kerasperf.tasks import children, presets
 IDENTICAL = flags.DEFINE_integer("identical", 10, "Comparisons of equal settings.", lower_bound=0)
 SLOWDOWN = flags.DEFINE_float("slowdown", 0.15, "The share of speed lost.", 0, 0.9)
 PAIRS = flags.DEFINE_integer("pairs", 3, "Pairs of runs in a comparison.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 40, "Timed steps of a run.", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", 60, "Timed steps of a run.", lower_bound=1)
 
 
 def benchmark(folder: Path, slowdown: float) -> None:
@@ -53,7 +53,7 @@ def benchmark(folder: Path, slowdown: float) -> None:
             model.make_train_function()
             add_hook(model, self, drawn_out)
 
-    os.setsid()
+    os.setpgid(0, 0)
     die_with_parent()
     config = presets.configure(
         small_resnet.NAME,

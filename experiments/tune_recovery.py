@@ -3,7 +3,7 @@
     python experiments/tune_recovery.py --plot=tune.png
 
 `kerasperf tune` starts from one compute thread, no oneDNN, the stock allocator and channels first.
-Its flagfile then takes turns with that start and with settings picked beforehand, in new processes.
+Its flagfile then takes turns with settings picked beforehand, in new processes.
 """
 
 import statistics
@@ -53,7 +53,7 @@ def main(_: Sequence[str]) -> int:
         own = [f"--time_budget={TIME_BUDGET.value}", f"--output={flagfile}"]
         if code := kerasperf(["tune", *RUN, *BAD, *own]):
             return code
-        rates = race({"badly set": BAD, "tuned": [f"--flagfile={flagfile}"], **KNOWN}, Path(root))
+        rates = race({"tuned": [f"--flagfile={flagfile}"], **KNOWN}, Path(root))
     best = max(rates[name] for name in KNOWN)
     rows = [
         {"settings": name, "samples/s": rate, "of the best known": rate / best}

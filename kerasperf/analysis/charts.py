@@ -16,6 +16,8 @@ _STYLE = {
     "font.family": "sans-serif",
     "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
     "font.size": 9,
+    "lines.linewidth": 1.4,
+    "lines.markersize": 4,
     "axes.edgecolor": "#c9ced6",
     "axes.labelcolor": "#5b6472",
     "axes.spines.top": False,
@@ -33,12 +35,12 @@ _STYLE = {
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """`style` is Matplotlib's: "-", "--", or "" for the points alone."""
+    """A curve. An ideal one is dashed."""
 
     x: np.ndarray
     y: np.ndarray
     color: str
-    style: str = "-"
+    is_ideal: bool = False
 
 
 def draw(lines: Sequence[Line], x_label: str, *, from_zero: bool, powers: bool = False) -> str:
@@ -50,10 +52,13 @@ def draw(lines: Sequence[Line], x_label: str, *, from_zero: bool, powers: bool =
         chart = figure.Figure((5.2, 2.3), layout="constrained")
         axes = chart.subplots()
         for line in lines:
-            has_marks = not line.style or np.isfinite(line.y).sum() <= _MARKED_POINTS
-            marker = "o" if has_marks and line.style != "--" else ""
-            look = {"color": line.color, "linestyle": line.style, "marker": marker}
-            axes.plot(line.x, line.y, **look, linewidth=1.4, markersize=4)
+            has_marks = np.isfinite(line.y).sum() <= _MARKED_POINTS
+            axes.plot(
+                line.x,
+                line.y,
+                "--" if line.is_ideal else "-" + "o" * int(has_marks),
+                color=line.color,
+            )
         if powers:
             axes.set_yscale("log", base=2)
             low, high = axes.get_ylim()

@@ -37,11 +37,16 @@ h2 small { margin-left: 8px; font-size: 13px }
   align-items: center }
 .bar { display: flex; height: 22px; border-radius: 4px; overflow: hidden; color: #fff;
   font-size: 12px; line-height: 22px; text-align: center; white-space: nowrap }
-.verdict { border-left: 3px solid #2f9e6e; padding-left: 12px }
-.verdict.faulty { border-color: #d9822b }
+.card { border-left: 3px solid #2f9e6e; padding-left: 12px }
+.card.faulty { border-color: #d9822b }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 12px; margin: 0 }
 dd { margin: 0 }
+dd.verdict, dd.and { font-weight: 600 }
+dd.try { color: #1c56b3 }
+dd.step, dd.also, dd.arithmetic { color: #5b6472 }
+.grid:empty { display: none }
 summary { cursor: pointer; font-weight: 600 }
+table + details, table + p, details dl { margin-top: 8px }
 """
 
 

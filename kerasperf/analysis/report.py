@@ -30,12 +30,11 @@ def render(runs: Sequence[Run]) -> str:
         tag("header", tag("h1", f"{MARK}: {subject}"), tag("p", _machines(runs), class_="muted")),
         _overview(shown),
         _verdicts(shown),
-        _breakdown(shown),
+        tag("div", _breakdown(shown), _parts(shown), class_="grid"),
         tag(
             "div",
             *report_charts.courses(shown),
             report_charts.scaling(shown),
-            _parts(shown),
             class_="grid charts",
         ),
         _settings([one for one in shown if one.run.summary]),
@@ -58,7 +57,7 @@ def _machines(runs: Sequence[Run]) -> str:
 def _overview(shown: Sequence[Shown]) -> Element:
     scores = [key for key in _SCORES if any(one.run.number("metrics", key) for one in shown)]
     headings = ["run", "model", "workers", "steps", "samples/s", "step", "peak memory", "skipped"]
-    rows = []
+    rows: list[list[Element | str]] = []
     for one in shown:
         number, what = one.run.number, [one.run.get(key) for key in ("model", "precision")]
         step, memory = number("step_seconds", "median"), number("peak_memory_bytes")
@@ -97,8 +96,13 @@ def _verdicts(shown: Sequence[Shown]) -> Element | None:
             rows = verdict_text.rows(one.run.summary, "flags")
         except (AttributeError, LookupError, TypeError, ValueError):
             rows = [("damaged", f"The verdict in its {record.SUMMARY} cannot be read.")]
-        pairs = [part for label, text in rows for part in (tag("dt", label), tag("dd", text))]
-        look = "verdict faulty" if one.run.get("verdict", "findings") else "verdict"
+        first = next((i for i, (label, _) in enumerate(rows) if label == "verdict"), 0)
+        pairs = [
+            part
+            for label, text in rows[first:] + rows[:first]  # the findings before the measurements
+            for part in (tag("dt", label), tag("dd", text, class_=label.strip()))
+        ]
+        look = "card faulty" if one.run.get("verdict", "findings") else "card"
         cards.append(tag("div", tag("h3", one.label()), tag("dl", *pairs), class_=look))
     return section("Verdict", "", tag("div", *cards, class_="grid")) if cards else None
 

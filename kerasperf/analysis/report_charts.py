@@ -37,7 +37,8 @@ def scaling(shown: Sequence[Shown]) -> Element | None:
     for one in shown:
         if one.run.rate and (one.run.number("workers") or 0) >= 1:
             jobs[repr(list(map(one.run.settings().get, _SAME_JOB)))].append(one)
-    lines, rows = [], []
+    lines: list[charts.Line] = []
+    rows: list[list[Element | str]] = []
     for members in jobs.values():
         rates = collections.defaultdict(list)
         for one in members:
@@ -48,7 +49,7 @@ def scaling(shown: Sequence[Shown]) -> Element | None:
         rate = np.array([statistics.median(rates[count]) for count in workers])
         ideal, first = rate[0] * workers / workers[0], members[0]
         lines += [charts.Line(workers, rate, first.color)]
-        lines += [charts.Line(workers, ideal, first.color, "--")]
+        lines += [charts.Line(workers, ideal, first.color, is_ideal=True)]
         name = f"{first.run.get('model')}, {first.run.get('precision')}"
         rows += [
             [keyed(name, first.color), figure(count), figure(reached), f"{reached / most:.0%}"]

@@ -20,7 +20,7 @@ import psutil
 
 from kerasperf.distribute.supervisor import die_with_parent, stop_signals
 
-TURNS = 10
+TURNS = 20
 TAKES_TURNS = "KERASPERF_TAKES_TURNS"  # in the environment of a child that should
 _POLL_SECONDS = 0.01
 
@@ -51,7 +51,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=file,
-                start_new_session=True,
+                process_group=0,
                 preexec_fn=_become_expendable,
             )
         return cls(process)

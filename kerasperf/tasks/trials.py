@@ -15,7 +15,7 @@ from kerasperf.analysis.runs import Run
 from kerasperf.runtime.errors import InputError, JobError
 from kerasperf.tasks import children
 
-BENCHMARK = (sys.executable, "-m", "kerasperf", "benchmark")
+BENCHMARK: Sequence[str] = (sys.executable, "-m", "kerasperf", "benchmark")
 OUT_OF_MEMORY, TIMED_OUT = "ran out of memory", "was stopped for taking too long"
 _MEMORY_WORDS = re.compile(r"out of memory|MemoryError|bad_alloc|ResourceExhausted", re.I)
 _ERROR = "kerasperf: error: "

@@ -16,7 +16,6 @@ from kerasperf.analysis.ratios import Ratio, paired_ratio
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.tasks import search_space
-from kerasperf.tasks.children import TURNS
 from kerasperf.tasks.search_space import Settings
 from kerasperf.tasks.trials import TIMED_OUT, Trial
 
@@ -101,7 +100,7 @@ class Search:
             fitting = [n for n in range(most) if self._expected(n + 2) < self._left() - reserved]
             if not fitting:
                 break
-            heat = []
+            heat: list[Settings] = []
             while moves and len(heat) <= fitting[-1]:
                 if {**best, **(move := moves.pop(0))} not in tried:
                     heat.append(move)
@@ -124,9 +123,7 @@ class Search:
             )
         first.check("The run as given")
         step = first.run.number("step_seconds", "median") or _TIMED_SECONDS
-        steps = math.ceil(_TIMED_SECONDS / step)
-        # Whole turns, where there are steps enough.
-        self._timed_steps = max(_FIRST_STEPS, steps - steps % TURNS if steps > TURNS else steps)
+        self._timed_steps = max(_FIRST_STEPS, math.ceil(_TIMED_SECONDS / step))
         self._seconds[1] += (self._timed_steps - _FIRST_STEPS) * step
         self._timed_share = min(1, self._timed_steps * step / self._seconds[1])
         self._patience = _PATIENCE * self._seconds[1]
