@@ -25,7 +25,6 @@ BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Images in a batch.", lower_
 STEPS = flags.DEFINE_integer("steps", 10, "Timed batches in a turn.", lower_bound=1)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns of each.", lower_bound=1)
 
-LEAD_IN = 6
 # Whether to fuse map and batch, to parse a batch at once, and to use a private pool.
 VARIANTS = {
     "map, then batch": (False, False, False),
@@ -88,13 +87,13 @@ def main(_: Sequence[str]) -> None:
     assert split is not None
     transform = kp.data.images.ImageTransform(size=SIZE.value)
     data["kerasperf"] = split.for_training(transform, BATCH_SIZE.value, seed=0).dataset
-    model, rows = light_model(), []
+    model, lead_in, rows = light_model(), turns.buffered_batches(threads), []
     uses = {
         "alone": {name: iter(dataset).get_next for name, dataset in data.items()},
         "training": {name: turns.training_step(model, dataset) for name, dataset in data.items()},
     }
     for use, work in uses.items():
-        seconds = turns.seconds_in_turns(work, ROUNDS.value, STEPS.value, LEAD_IN + threads)
+        seconds = turns.seconds_in_turns(work, ROUNDS.value, STEPS.value, lead_in)
         for name, found in seconds.items():
             rate = turns.rate_cells("images/s", BATCH_SIZE.value, found)
             speed = turns.speed_ratio(found, seconds["map, then batch"])

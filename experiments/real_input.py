@@ -24,7 +24,12 @@ DATA_THREADS = flags.DEFINE_list("data_threads", "1,2,4,8", "The sizes of pool t
 INTRA_OP_THREADS = flags.DEFINE_integer("intra_op_threads", None, "As for kp.init.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Images in a step.", lower_bound=1)
 STEPS = flags.DEFINE_integer("steps", 16, "Timed steps in a turn.", lower_bound=1)
-LEAD_IN = flags.DEFINE_integer("lead_in", 12, "Untimed steps before them.", lower_bound=0)
+LEAD_IN = flags.DEFINE_integer(
+    "lead_in",
+    None,
+    "Untimed steps before them; by default, all that can be buffered.",
+    lower_bound=0,
+)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns of each.", lower_bound=1)
 
 
@@ -56,7 +61,9 @@ def training_steps(chosen: settings.Settings) -> dict[int | None, Callable[[], A
 def main(_: Sequence[str]) -> None:
     chosen = kp.init(PRECISION.value, intra_op_threads=INTRA_OP_THREADS.value)
     steps = training_steps(chosen)
-    seconds = turns.seconds_in_turns(steps, ROUNDS.value, STEPS.value, LEAD_IN.value)
+    buffered = turns.buffered_batches(max(map(int, DATA_THREADS.value)))
+    lead_in = buffered if LEAD_IN.value is None else LEAD_IN.value
+    seconds = turns.seconds_in_turns(steps, ROUNDS.value, STEPS.value, lead_in)
     rows = [
         {
             "data": "real" if threads else "synthetic",

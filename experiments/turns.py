@@ -29,6 +29,11 @@ def seconds_in_turns(
     return seconds
 
 
+def buffered_batches(data_threads: int) -> int:
+    """The most batches that kerasperf's image pipeline holds ready, and so a lead-in's length."""
+    return 3 * data_threads + 4
+
+
 def speed_ratio(seconds: list[float], baseline: list[float]) -> float:
     """How many times as fast as the baseline: the median of the rounds' own ratios."""
     return statistics.median(b / s for s, b in zip(seconds, baseline, strict=True))
