@@ -22,7 +22,12 @@ from kerasperf.callbacks.checkpoint_files import (
 )
 from kerasperf.callbacks.checkpoint_loop import FitLoop
 from kerasperf.callbacks.checkpoint_ranks import collect, layout_of
-from kerasperf.callbacks.checkpoint_restore import read_arrays, restore, traced_shapes, updates_of
+from kerasperf.callbacks.checkpoint_restore import (
+    has_open_window,
+    read_arrays,
+    restore,
+    traced_shapes,
+)
 from kerasperf.callbacks.checkpoint_timing import TIME_IS_UP, Timing
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
@@ -83,9 +88,9 @@ class Checkpoint(keras.callbacks.Callback):
         """The batch, counted over all epochs, that `fit` will go on with. All ranks call it."""
         check_count("steps_per_epoch", steps_per_epoch)
         stored = from_first(self._files.newest)
-        return (
-            Position(**stored["position"]).data_step(job.size(), steps_per_epoch) if stored else 0
-        )
+        if stored is None:
+            return 0
+        return Position(**stored["position"]).data_step(job.size(), steps_per_epoch)
 
     def load_best(self, model: Any) -> None:
         """Gives a built model the weights of the best checkpoint. All ranks call it."""
@@ -136,10 +141,8 @@ class Checkpoint(keras.callbacks.Callback):
         self._timing.pass_signal_on()
 
     def _begin(self) -> None:
-        model, folder = self.model, self._files.folder
-        stride = math.lcm(
-            model.steps_per_execution, getattr(model.optimizer, "accumulation_steps", 1)
-        )
+        folder = self._files.folder
+        stride = math.lcm(self.model.steps_per_execution, self._accumulation_steps())
         self._position = Position(0, 0, 0, self.params["steps"], stride, job.size())
         self._best: dict[str, float] = {}
         self._logs: Logs = {}
@@ -161,11 +164,14 @@ class Checkpoint(keras.callbacks.Callback):
     def _close(self) -> None:
         _held.pop(self._files.folder, contextlib.ExitStack()).close()
 
+    def _accumulation_steps(self) -> int:
+        return getattr(self.model.optimizer, "accumulation_steps", 1)
+
     def _all_settings(self) -> dict[str, Any]:
         found = list(state.optimizers_of(self.model))
         return {
             "the optimizer": " ".join(type(optimizer).__name__ for optimizer in found),
-            "accumulation_steps": getattr(self.model.optimizer, "accumulation_steps", 1),
+            "accumulation_steps": self._accumulation_steps(),
             "steps_per_execution": self.model.steps_per_execution,
             f"the length of an epoch on {_workers(job.size())}": self.params["steps"],
             **self._settings,
@@ -200,9 +206,7 @@ class Checkpoint(keras.callbacks.Callback):
     def _save_if(self, is_due: bool, *, is_best: bool = False) -> None:
         wish = self._timing.agreed_wish()
         # An open window holds a sum for each worker, so the clock waits for it to close.
-        is_time = wish == TIME_IS_UP and not any(
-            u.has_open_window() for u in updates_of(self.model)
-        )
+        is_time = wish == TIME_IS_UP and not has_open_window(self.model)
         if not (is_due or is_time or wish > TIME_IS_UP):
             return
         is_saved = self._save(is_best)

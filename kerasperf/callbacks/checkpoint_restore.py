@@ -15,7 +15,12 @@ from kerasperf.optimizers.distributed import DistributedOptimizer, update_of
 from kerasperf.optimizers.update import Update
 
 
-def updates_of(model: Any) -> list[Update]:
+def has_open_window(model: Any) -> bool:
+    """Whether gradients have been accumulated that no update has used yet."""
+    return any(update.has_open_window() for update in _updates_of(model))
+
+
+def _updates_of(model: Any) -> list[Update]:
     """The inner workings of the model's `DistributedOptimizer`s."""
     found = state.optimizers_of(model)
     return [update_of(one) for one in found if isinstance(one, DistributedOptimizer)]
@@ -69,7 +74,7 @@ def restore(
         replicas.separate_seeds(model)
     else:
         state.restore_generators(own, arrays)
-    for update in updates_of(model):
+    for update in _updates_of(model):
         update.resume(keep_window=same_job)
     state.restore_callbacks(callbacks, own, arrays)
     rates = [variable for variable in groups["optimizers"] if variable.name == "learning_rate"]
