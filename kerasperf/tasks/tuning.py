@@ -95,23 +95,19 @@ class Search:
         most = _challengers_that_fit(first)
         # Under a tight budget, confirming may not take all the time from searching.
         most_reserved = self._left() * 2 / 3
-        while moves := [move for move in moves if {**best, **move} not in tried]:
+        while new := _new_moves(moves, best, tried):
             reserved = min(_PLANNED_PAIRS * self._expected(2), most_reserved)
-            fitting = [n for n in range(most) if self._expected(n + 2) < self._left() - reserved]
-            if not fitting:
+            room = sum(self._expected(n + 2) < self._left() - reserved for n in range(most))
+            if not (heat := new[:room]):
                 break
-            heat: list[Settings] = []
-            while moves and len(heat) <= fitting[-1]:
-                if {**best, **(move := moves.pop(0))} not in tried:
-                    heat.append(move)
-                    tried.append({**best, **move})
+            tried += [{**best, **move} for move in heat]
+            moves = [move for move in moves if move not in heat]
             if winners := self._race(best, heat, self._deadline - reserved):
                 best = {**best, **winners[0]}
                 moves = winners[1:] + moves  # they may add to it
         rates = self._confirm(space.start, best) if best != space.start else []
         ratio = paired_ratio(*zip(*rates, strict=True)) if rates else None
-        untried = len({str({**best, **move}) for move in moves})
-        return Tuned(space.start, best, ratio, len(rates), self._trials, untried)
+        return Tuned(space.start, best, ratio, len(rates), self._trials, len(new))
 
     def _run_first(self) -> Trial:
         notice(f"timing the run as given. The search takes at most {self._budget:g} s.")
@@ -189,6 +185,12 @@ class Search:
 
     def _left(self) -> float:
         return self._deadline - self._clock()
+
+
+def _new_moves(moves: list[Settings], best: Settings, tried: list[Settings]) -> list[Settings]:
+    """Those that lead somewhere new. The others may do so once `best` has changed."""
+    ends = [{**best, **move} for move in moves]
+    return [move for i, move in enumerate(moves) if ends[i] not in tried + ends[:i]]
 
 
 def _rate(trial: Trial) -> float:

@@ -56,6 +56,14 @@ def test_a_badly_set_run_ends_at_the_best_and_its_maths_is_kept():
         assert not any({"batch_size", "precision"} & set(flags) for flags in machine.seen)
 
 
+def test_a_good_setting_of_the_users_outlives_the_return_to_the_defaults():
+    def speed(flags):
+        return speed_of(flags) * (1.2 if flags["data_format"] == "channels_first" else 1)
+
+    tuned = Machine({**BAD, "data_format": "channels_first"}, speed).tune()
+    assert (tuned.settings["data_format"], tuned.settings["onednn"]) == ("channels_first", True)
+
+
 def test_the_batch_size_changes_when_asked_and_too_large_a_one_is_survived():
     def fault(flags):
         return trials.OUT_OF_MEMORY if flags.get("batch_size", 8) > 16 else None
