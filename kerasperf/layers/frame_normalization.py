@@ -14,7 +14,7 @@ class FrameNormalization(BatchNormalization):
     backward pass. This one stays on the fused op. Its outputs at padded frames mean nothing.
 
     Call arguments:
-        real: True at real frames. It has the rank of the inputs, and broadcasts to them.
+        real: True or 1 at real frames. It has the rank of the inputs, and broadcasts to them.
     """
 
     def call(  # type: ignore[override]

@@ -107,7 +107,7 @@ class SpectrogramConvolution(keras.layers.Layer):
         self.built = True
 
     def call(self, inputs: Any, real: Any, training: bool | None = False) -> Any:
-        real = rearrange(real[:, :, None, None], "BTFC", self.layout)
+        real = rearrange(ops.cast(real, "float32")[:, :, None, None], "BTFC", self.layout)
         outputs = self._convolve(ops.pad(inputs, self.margins))
         outputs = ops.relu(self.norm(outputs, real, training=training))
         return outputs * ops.cast(real, outputs.dtype)
