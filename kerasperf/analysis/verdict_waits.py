@@ -151,6 +151,8 @@ def slow_rank(facts: Facts) -> Finding | None:
         advice = f"Check rank {rank} for {check}."
         title = f"Rank {rank} holds the others up"
         return Finding("slow_rank", title, evidence, advice, advice, share - least)
+    if facts.speed["bottleneck"] != "straggler":  # some of this is the noise of any job
+        return None
     advice = f"Give the workers batches of equal cost, and check each for {check}."
     title = "The workers wait for each other"
     return Finding("slow_rank", title, f"{waiting} the slowest worker.", advice, advice, share)
