@@ -26,6 +26,8 @@ def train(trial: Trial, compiled: bool = False) -> Trace:
         optimizer = torch.optim.SGD(
             model.parameters(), sizes.LEARNING_RATE, sizes.MOMENTUM, fused=True
         )
+        for weight in model.parameters():  # a skipped first update would leave them unset
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     mixed = trial.precision != "float32"
     dtype = getattr(torch, trial.precision.removeprefix("mixed_"))
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
