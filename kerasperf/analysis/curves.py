@@ -97,7 +97,8 @@ def _entry_in(line: str) -> dict[str, Any] | None:
         entry = json.loads(line) if line.strip() else {}
     except (ValueError, RecursionError):
         return None
-    return entry if isinstance(entry, dict) else None
+    is_sound = isinstance(entry, dict) and as_number(entry.get("step", 0)) is not None
+    return entry if is_sound else None
 
 
 def _or_nan(value: Any) -> float:

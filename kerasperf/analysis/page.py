@@ -31,13 +31,14 @@ h2 small { margin-left: 8px; font-size: 13px }
 .grid { display: grid; gap: 14px;
   grid-template-columns: repeat(auto-fit, minmax(min(100%, 440px), 1fr)) }
 .charts { grid-template-columns: repeat(auto-fill, minmax(min(100%, 440px), 1fr)) }
-.key { display: inline-block; width: 10px; height: 10px; border-radius: 3px; margin-right: 6px }
+.keyed { display: flex; align-items: baseline }
+.key { flex: none; width: 10px; height: 10px; border-radius: 3px; margin-right: 6px }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 16px; font-size: 13px; margin-top: 6px }
 .bars { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: 6px 12px;
   align-items: center }
 .bar { display: flex; height: 22px; border-radius: 4px; overflow: hidden; color: #fff;
   font-size: 12px; line-height: 22px; text-align: center; white-space: nowrap }
-.card { border-left: 3px solid #2f9e6e; padding-left: 12px }
+.card { border-left: 3px solid #c9ced6; padding-left: 12px }
 .card.faulty { border-color: #d9822b }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 12px; margin: 0 }
 dd { margin: 0 }

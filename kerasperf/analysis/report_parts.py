@@ -44,7 +44,9 @@ def show(runs: Sequence[Run]) -> list[Shown]:
 
 
 def keyed(text: str, color: str) -> Element:
-    return tag("span", tag("span", class_="key", style=f"background: {color}"), text)
+    return tag(
+        "span", tag("span", class_="key", style=f"background: {color}"), text, class_="keyed"
+    )
 
 
 def legend(keys: Iterable[Element]) -> Element:

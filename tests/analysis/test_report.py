@@ -72,10 +72,11 @@ def test_a_summary_whose_fields_are_null_or_damaged_still_gives_a_page(tmp_path,
 def test_a_killed_run_shows_what_it_logged(tmp_path):
     run = store(tmp_path / "run", None, steps(30, loss=None))
     with (run / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 31, "sec')
+        file.write('{"step": "31"}\n{"step": 32, "sec')
     assert main(["report", str(run)]) == 0
     texts = Page(run / "report.html").texts
-    assert {"Throughput", "30", "run: line 31 of metrics.jsonl could not be read."} <= set(texts)
+    note = "run: line 31 and 1 more of metrics.jsonl could not be read."
+    assert {"Throughput", "30", note} <= set(texts)
     assert "Loss" not in texts
 
 
