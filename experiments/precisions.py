@@ -1,6 +1,7 @@
 """Do float16 and bfloat16 pay on this device, and do they give float32's gradient?
 
     python experiments/precisions.py --plot=precisions.png
+    python experiments/precisions.py --cases=deepspeech2_small:2    # takes minutes on a CPU
 
 A case is MODEL:BATCH_SIZE. `convolution` is one 3x3 layer of 256 channels on 28x28 pixels. Each
 precision runs the forward and the backward pass on the same weights and synthetic batch, without
@@ -27,7 +28,7 @@ from kerasperf.runtime.noise import hide_fallback_line
 
 CASES = flags.DEFINE_list(
     "cases",
-    "convolution:16,resnet50:4,inception3:2,transformer_tiny:32,jasper_tiny:16,deepspeech2_small:2",
+    "convolution:16,resnet50:4,inception3:2,transformer_tiny:32,jasper_tiny:16",
     "What to compare.",
 )
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed passes of each precision.", lower_bound=1)
