@@ -7,7 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*/README.md")]
-SELF_CONTAINED = ["README.md", "docs/precision.md", "docs/many-workers.md", "docs/throughput.md"]
+WITH_PROGRAMS = ["checkpoints", "many-workers", "optimizers", "precision", "speech", "throughput"]
+SELF_CONTAINED = ["README.md", *(f"docs/{page}.md" for page in WITH_PROGRAMS)]
 
 
 @pytest.mark.usefixtures("restored_process")
