@@ -44,6 +44,6 @@ def _described(finding: Finding, facts: Facts) -> dict[str, Any]:
         "title": finding.title,
         "evidence": finding.evidence,
         "samples_per_second": rate,
-        "expected_samples_per_second": ratio(rate, 1 - finding.lost),
+        "expected_samples_per_second": ratio(rate, max(1 - finding.lost, 0)),
         "advice": {"library": finding.library, "flags": finding.flags},
     }
