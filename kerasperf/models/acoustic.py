@@ -46,10 +46,10 @@ class AcousticModel(SequenceModel):
             raise InputError(f"`width` must be a factor above 0. Received: {width!r}.")
         if not (dropout is None or (isinstance(dropout, numbers.Real) and 0 <= float(dropout) < 1)):
             raise InputError(f"`dropout` must be at least 0 and under 1. Received: {dropout!r}.")
-        self.classes = classes
-        self.features = features
-        self.width = width
-        self.dropout = dropout
+        self.classes: int = classes
+        self.features: int = features
+        self.width: float = width
+        self.dropout: float | None = dropout
 
     def encode(self, features: Any, lengths: Any, real: Any, training: bool | None) -> Any:
         """The vector of each output frame.

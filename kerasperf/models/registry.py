@@ -55,7 +55,7 @@ def _transformer(parameters: int, vocabulary_size: int, dropout: float, **shape:
 
 
 def _speech(builder: str, parameters: int, features: int, **shape: Any) -> Entry:
-    defaults = {"classes": 29, "features": features, "width": 1.0, "dropout": None}
+    defaults: dict[str, Any] = {"classes": 29, "features": features, "width": 1.0, "dropout": None}
     if builder == _DEEPSPEECH:
         defaults["conv_layout"] = "BTFC"
     return Entry(builder, "speech", parameters, defaults, shape)

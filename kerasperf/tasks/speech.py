@@ -114,7 +114,9 @@ class Speech(Task):
         for batch in self._evaluation_batches():
             logits = model.predict_on_batch((batch.features, batch.frames))
             found = keras.ops.convert_to_numpy(clip_losses(batch.labels, logits))
-            losses = np.where(batch.has_loss, found, None).tolist()
+            losses: Any = [
+                float(x) if ok else None for x, ok in zip(found, batch.has_loss, strict=True)
+            ]
             own += zip(batch.clips, batch.references, self._texts(logits), losses, strict=False)
         parts = job.engine().gather_objects(own, "transcripts")
         _, references, texts, losses = zip(*sorted(row for p in parts for row in p), strict=True)

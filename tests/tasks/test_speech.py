@@ -138,4 +138,4 @@ def test_flagfiles_give_a_valid_config(name, command):
     assert config.model == name
     assert speech.Features.named(config.features).size == registry.entry(name).defaults["features"]
     rate = float(create_optimizer(config, 100, 10).learning_rate)
-    assert 0 < rate <= np.float32(config.base_learning_rate)
+    assert 0 < round(rate / config.base_learning_rate, 6) <= 1
