@@ -1,14 +1,13 @@
 """Says why a run was slow. Each rule looks at the facts, and finds one fault or none."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from kerasperf.analysis import verdict_pauses, verdict_settings, verdict_waits
 from kerasperf.analysis.speed import ratio
 from kerasperf.analysis.verdict_facts import LEAST_SECONDS, LEAST_STEPS, Facts, Finding
 
-_SPEED_RULES: tuple[Callable[[Facts], Finding | None], ...] = (
+_SPEED_RULES = (
     *verdict_waits.RULES,
     *verdict_pauses.RULES,
     *verdict_settings.RULES,

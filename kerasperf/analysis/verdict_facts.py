@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kerasperf.analysis.speed import Sums, ratio
@@ -130,3 +130,6 @@ class Finding:
     lost: float = math.nan
     in_step: bool = True
     spoils_training: bool = False
+
+
+Rule = Callable[[Facts], Finding | None]

@@ -11,6 +11,7 @@ from kerasperf.analysis.verdict_facts import (
     Facts,
     Finding,
     Pause,
+    Rule,
 )
 from kerasperf.analysis.verdict_text import duration
 
@@ -94,4 +95,4 @@ def retracing(facts: Facts) -> Finding | None:
     )
 
 
-RULES = (retracing, *(functools.partial(long_pauses, kind) for kind in KINDS))
+RULES: tuple[Rule, ...] = (retracing, *(functools.partial(long_pauses, kind) for kind in KINDS))
