@@ -60,6 +60,11 @@ class Checkpoint(keras.callbacks.Callback):
             make the data begin at `first_step`.
     """
 
+    _position: Position
+    _best: dict[str, float]  # the monitored entry's best value, under its name
+    _logs: Logs  # of the open epoch's latest step
+    _mid_epoch: list[tuple[Any, Any]]  # what `restore` returned, until a step has run
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -144,9 +149,9 @@ class Checkpoint(keras.callbacks.Callback):
         folder = self._files.folder
         stride = math.lcm(self.model.steps_per_execution, self._accumulation_steps())
         self._position = Position(0, 0, 0, self.params["steps"], stride, job.size())
-        self._best: dict[str, float] = {}
-        self._logs: Logs = {}
-        self._mid_epoch: list[tuple[Any, Any]] = []
+        self._best = {}
+        self._logs = {}
+        self._mid_epoch = []
         self._is_cut_short = False
         with contextlib.ExitStack() as stack:
             stack.callback(self._loop.release)

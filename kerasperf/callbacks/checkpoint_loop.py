@@ -101,7 +101,8 @@ class FitLoop:
 
     def go_to(self, epoch: int, batch: int, *, replay: bool) -> Any:
         """Makes the loop begin there. Returns a batch of the data, which no step will miss."""
-        epochs, passed = self._epochs, []
+        epochs = self._epochs
+        passed: list[Any] = []
         self._model._initial_epoch = epoch
         # A fresh pass of known length draws its order at its start, so one batch stands for all.
         is_fresh = not epochs.steps_per_epoch and epochs.num_batches

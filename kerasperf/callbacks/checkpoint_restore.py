@@ -83,7 +83,9 @@ def restore(
 
 def _trace_again(model: Any, traces: list[list[Any]], batch: Any) -> None:
     step, leaves = traced_step(model), tf.nest.flatten(batch)
-    for shapes in traces if step and all(isinstance(leaf, tf.Tensor) for leaf in leaves) else ():
+    if step is None or not all(isinstance(leaf, tf.Tensor) for leaf in leaves):
+        return
+    for shapes in traces:
         if len(shapes) == len(leaves):
             specs = map(tf.TensorSpec, shapes, (leaf.dtype for leaf in leaves))
             step.get_concrete_function(tf.nest.pack_sequence_as(batch, list(specs)))

@@ -72,10 +72,10 @@ def check_resumes(folder, create, arguments, crash, *, every=1, others=list):
     whole = create()
     expected = whole.fit(**arguments(), verbose=0, callbacks=others()).history
     with pytest.raises(Crash):
-        callbacks = [kp.callbacks.Checkpoint(folder, every), *others(), At(*crash)]
+        callbacks = [kp.callbacks.Checkpoint(folder, every, monitor="none"), *others(), At(*crash)]
         create().fit(**arguments(), verbose=0, callbacks=callbacks)
     resumed, steps = create(), At()
-    callbacks = [kp.callbacks.Checkpoint(folder, every), *others(), steps]
+    callbacks = [kp.callbacks.Checkpoint(folder, every, monitor="none"), *others(), steps]
     assert resumed.fit(**arguments(), verbose=0, callbacks=callbacks).history == expected
     assert bits(resumed) == bits(whole)
     return resumed, steps.seen

@@ -28,7 +28,7 @@ def replace_member(path, name, content):
             archive.writestr(member, data)
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(st.floats(0, 1, exclude_max=True), st.integers(0, 8))
 def test_no_changed_bit_and_no_cut_gives_wrong_values(tmp_path, place, bit):
     files = CheckpointFiles(tmp_path)

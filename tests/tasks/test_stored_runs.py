@@ -1,0 +1,50 @@
+"""The runs that earlier releases stored still open. write_stored_runs.py made them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import small_runs
+
+import kerasperf as kp
+from kerasperf.cli.main import main
+
+FORMATS = sorted(Path(__file__).with_name("stored_runs").iterdir())
+pytestmark = pytest.mark.usefixtures("restored_process")
+
+
+@pytest.fixture(params=[f"{f.name}/{task}" for f in FORMATS for task in small_runs.FLAGS])
+def made(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMATS[0].parent / request.param, tmp_path / "copy"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return json.loads(Path("made.json").read_text())
+
+
+def summary():
+    return json.loads(Path("run/summary.json").read_text())
+
+
+def test_predict_and_evaluate(made, capsys):
+    assert main(["predict", "--results_dir=run", *made["predict"]]) == 0
+    found = capsys.readouterr().out.splitlines()
+    # Less a probability, whose last digits depend on the CPU.
+    assert [s.split("\t")[:2] for s in found] == [s.split("\t")[:2] for s in made["predicted"]]
+    stored = summary()["metrics"]
+    assert main(["evaluate", "--results_dir=run", *made["evaluate"]]) == 0
+    figures = {name: value for name, value in stored.items() if isinstance(value, float)}
+    assert {name: summary()["metrics"][name] for name in figures} == pytest.approx(figures, 0.02)
+
+
+def test_resume_from_the_middle_of_an_update(made, capsys):
+    expected = kp.load_model("run/model.keras", compile=False).get_weights()
+    for name in ("summary.json", "model.keras"):
+        Path("run", name).unlink()
+    with small_runs.reduced_models():
+        assert main(["train", *made["train"], "--results_dir=run"]) == 0
+    assert "resuming after step 3" in capsys.readouterr().err
+    assert [line["step"] for line in small_runs.logged_steps(Path("run"))] == [1, 2, 3, 4]
+    found = kp.load_model("run/model.keras", compile=False).get_weights()
+    apart = np.concatenate([np.ravel(a - b) for a, b in zip(found, expected, strict=True)])
+    assert np.abs(apart).mean() < 1e-4  # another CPU rounds float16 differently
