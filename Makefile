@@ -4,7 +4,7 @@ ADDONS_PYTHON ?= python3.11
 ADDONS_CASES ?= 110
 ADDONS_SEED ?= 1
 
-.PHONY: demo test test-addons lint
+.PHONY: demo test test-addons test-wheel test-git lint
 
 demo: .venv/.installed
 	$(BIN)/kerasperf benchmark --model=resnet50 --batch_size=16
@@ -21,6 +21,13 @@ test-addons: .venv/.installed-dev .venv-addons/.installed
 	.venv-addons/bin/python tests/optimizers/record_addons.py $(ADDONS_CASES) $(ADDONS_SEED) \
 		> .venv-addons/record.jsonl
 	KERASPERF_ADDONS_RECORD=.venv-addons/record.jsonl $(BIN)/pytest -q tests/optimizers/test_addons.py
+
+# Each installs into a new environment, with the oldest TensorFlow and Keras that we support.
+test-wheel:
+	$(PYTHON) .ci/check_install.py wheel
+
+test-git:
+	$(PYTHON) .ci/check_install.py git --workers=2
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
