@@ -14,6 +14,7 @@ test: lint
 	@if command -v "$${CXX:-c++}" > /dev/null || [ "$$KERASPERF_REQUIRE_HOROVOD" = 1 ]; \
 	then $(BIN)/kerasperf install-horovod; \
 	else echo "There is no C++ compiler, so Horovod's tests are skipped."; fi
+	$(BIN)/python -m compileall -q kerasperf
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # tensorflow-addons needs TensorFlow 2.15, and that needs Python 3.9 to 3.11.

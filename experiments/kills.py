@@ -123,7 +123,8 @@ def main(words: Sequence[str]) -> int:
             rows.append(try_job(words[1:], int(workers), Path(folder)))
     presenting.table("Killed runs against one that was left alone", rows)
     presenting.plot("Kills", rows, x="workers", y=["kills", "during a write"])
-    return int(not all(row["same bits"] and row["each step logged once"] for row in rows))
+    is_right = [row["same bits"] and row["each step logged once"] for row in rows]
+    return int(not all(is_right) or any(row["kills"] < KILLS.value for row in rows))
 
 
 if __name__ == "__main__":

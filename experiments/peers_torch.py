@@ -183,7 +183,7 @@ class Speech(nn.Module):
 
     @torch.compiler.disable  # CTC's shapes depend on its data
     def loss(self, logits: Any, labels: Any) -> Any:
-        lengths = [[x.shape[1]] * len(x) for x in (logits, labels)]
+        frames, letters = (torch.full((len(x),), x.shape[1]) for x in (logits, labels))
         scores = logits.float().log_softmax(-1).transpose(0, 1)
-        total = functional.ctc_loss(scores, labels, *lengths, sizes.LETTERS - 1, "sum")
+        total = functional.ctc_loss(scores, labels, frames, letters, sizes.LETTERS - 1, "sum")
         return total / len(labels)

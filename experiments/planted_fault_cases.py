@@ -26,7 +26,7 @@ from kerasperf.runtime import cores
 Fit = Callable[[bool], dict[str, Any]]
 
 BATCH_SIZE, LENGTH, WIDTH = 16, 128, 192
-STEPS = 24
+STEPS = 36
 
 
 def sequence_model(*first: Any, jit_compile: bool = False) -> Any:
@@ -153,7 +153,7 @@ def slow_link() -> Fit:
 
     def run(faulty: bool) -> dict[str, Any]:
         with link(rate if faulty else None):
-            return fit(model, data, 15)
+            return fit(model, data, 24)
 
     return run
 
@@ -167,7 +167,7 @@ def slow_rank() -> Fit:
 
     def run(faulty: bool) -> dict[str, Any]:
         delay[()] = seconds if faulty and kp.rank() == 1 else 0
-        return fit(model, data, 15)
+        return fit(model, data, 24)
 
     return run
 

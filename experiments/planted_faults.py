@@ -69,7 +69,7 @@ def row_of(name: str, faulty: dict[str, Any], cured: list[dict[str, Any]]) -> di
     predicted = verdict["expected_samples_per_second"]
     return {
         "planted": name,
-        "named": verdict["cause"] or "healthy",
+        "named": verdict["cause"] or ("healthy" if verdict["is_conclusive"] else "too short"),
         "samples/s": faulty[rate],
         "predicted": predicted,
         "after the cure": None if name == "healthy" else after,

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import gc
+import importlib
 import os
 import sys
 
@@ -48,6 +50,7 @@ def configure(
     if hide:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "1"  # drops INFO and keeps warnings
     with noise.quiet_start() if hide else contextlib.nullcontext():
+        _import_keras()
         import keras
 
         on_tensorflow = keras.config.backend() == "tensorflow"
@@ -84,6 +87,17 @@ def configure(
         too_late=tuple(too_late),
         verbose=not hide,
     )
+
+
+def _import_keras() -> None:
+    """The import makes only lasting objects, so the collector need not search them."""
+    if "keras" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("keras")
+    finally:
+        gc.enable()
 
 
 def _claim_device(local_rank: int, local_size: int, too_late: list[str]) -> devices.Device:

@@ -65,7 +65,9 @@ class ImageSplit:
 
     def fingerprint(self) -> str:
         """A hash of every image's label and size in bytes, and of the content of a sample."""
-        digest = hashlib.sha256(np.concatenate([self._labels, self._source.sizes()], dtype="<i8"))
+        digest = hashlib.sha256(
+            np.concatenate([self._labels, self._source.sizes()], dtype="<i8").data
+        )
         for index in self._planned[:: len(self._planned) // _FINGERPRINTED + 1].tolist():
             with contextlib.suppress(BrokenImage):
                 digest.update(self._source.read(index))

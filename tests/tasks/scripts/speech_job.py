@@ -1,4 +1,4 @@
-"""Trains a shallow jasper_tiny with the first argument's settings, and stores each rank's results."""
+"""Trains a shallow jasper_tiny with the settings given, and stores each rank's results."""
 
 import json
 import sys
