@@ -20,6 +20,7 @@ PADDING = -1
 _MAX_FILE_BYTES = 2**20
 _APOSTROPHES = "'\u2018\u2019\u201b\u02bc\u02b9\u2032\uff07\u00b4`"
 _ZERO_WIDTH_SPACE = "\u200b"
+_SPOKEN_PUNCTUATION = "&%@#\u00a7\u2030\u2031\u066a"
 _QUOTED = re.compile(r"(?<![^ ])'([^ '].{0,500}?)'(?![^ ])")
 _LIKE_A_PATH = re.compile(r"(?!.*abcd)([\w.~/-]*/[\w.-]+|.*\.(txt|csv|json))")
 
@@ -120,6 +121,19 @@ class Alphabet:
         plain = unicodedata.normalize("NFKC", character)  # a ligature, a full-width letter
         forms = (plain, plain.lower(), plain.upper())
         return next((form for form in forms if not self.outside(form)), character)
+
+
+def loses_a_sign(text: str, normalized: str) -> bool:
+    """Whether normalising dropped a character that may stand for a word."""
+    return any(map(_is_sign, set(unicodedata.normalize("NFC", text)).difference(normalized)))
+
+
+@functools.cache
+def _is_sign(character: str) -> bool:
+    """Any symbol, and any character that this Python's Unicode tables cannot classify."""
+    kind = unicodedata.category(character)
+    is_spoken = unicodedata.normalize("NFKC", character) in _SPOKEN_PUNCTUATION
+    return character not in _APOSTROPHES and (is_spoken or kind[0] == "S" or kind in ("Cn", "Co"))
 
 
 def outputs_needed(normalized: str) -> int:

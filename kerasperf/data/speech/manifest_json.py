@@ -10,7 +10,7 @@ from kerasperf.data.speech.entries import Entry, find_fields, make_entry
 from kerasperf.data.speech.text_files import MAX_LINE_CHARACTERS, checked
 from kerasperf.runtime.errors import InputError
 
-_BETWEEN_ITEMS = re.compile("[\\s,\ufeff\x1a]*")
+_BETWEEN_ITEMS = re.compile("(?:#|//).*|[\\s,\ufeff\x1a]*")  # a comment, or else spacing
 _find_fields = functools.lru_cache(16)(find_fields)  # most items have the same keys
 
 

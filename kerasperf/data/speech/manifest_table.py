@@ -22,12 +22,15 @@ def read_table(lines: Iterator[str], path: str) -> Iterator[Entry]:
         if len(places) > 1:
             raise InputError(f"{path}, line {above}: two columns are named {header[places[0]]}.")
     columns = {field: places[0] for field, places in fields.items()}
+    # A spreadsheet that has split a transcript at a separator pads the header with empty cells.
+    after_text = columns["text"] + 1
+    width = len(header) if "".join(header[after_text:]).strip() else after_text
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = above + 1
     try:
         for row in reader:
             if "".join(row).strip() and row != header:  # joined files repeat their header
-                _check_row(row, len(header), f"{path}, line {line}")
+                _check_row(row, width, f"{path}, line {line}")
                 values = {field: row[at] for field, at in columns.items() if at < len(row)}
                 if delimiter == ";":  # where a semicolon parts cells, a comma marks decimals
                     for field in values.keys() & {"offset", "duration"}:
@@ -59,5 +62,5 @@ def _check_row(row: list[str], columns: int, where: str) -> None:
     if "".join(row[columns:]).strip():
         raise InputError(
             f"{where}: the row has {len(row)} cells and the header has {columns}. Put double "
-            "quotes around a transcript that holds the separator."
+            "quotes around a transcript that holds the separator, or give the column a name."
         )

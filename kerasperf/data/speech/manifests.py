@@ -13,7 +13,9 @@ from kerasperf.data.walking import files_below
 from kerasperf.runtime.errors import InputError
 
 _CHAPTER = ".trans.txt"
-_JSON = re.compile(r'[\s\ufeff]*(\{|\[\s*([{\["\]]|$))')  # a table's title may begin with [
+_SKIPPED = r"(?:[\s\ufeff]|(?:#|//)[^\r\n]*[\r\n])*"
+# A table's title may begin with [.
+_JSON = re.compile(_SKIPPED + r"(\{|\[" + _SKIPPED + r'([{\["\]]|$))')
 
 
 def read_manifest(path: str) -> list[Entry]:

@@ -1,14 +1,10 @@
 """Measures a manifest's transcripts against an alphabet."""
 
-import re
-
 import numpy as np
 
-from kerasperf.data.speech.alphabet import Alphabet, outputs_needed
+from kerasperf.data.speech.alphabet import Alphabet, loses_a_sign, outputs_needed
 from kerasperf.data.speech.recordings import Recordings
 from kerasperf.runtime.errors import InputError
-
-_SPOKEN_SIGNS = "&%$\u20ac\u00a3\u00a5+=@\u00b0"
 
 
 class Transcripts:
@@ -23,14 +19,13 @@ class Transcripts:
         self.lengths = np.zeros(len(recordings), np.int32)
         self.outside: dict[int, str] = {}
         self._needed = np.zeros(len(recordings), np.int32)
-        signs = re.compile("|".join(map(re.escape, alphabet.outside(_SPOKEN_SIGNS))) or "(?!)")
         with_signs = []
         for clip in range(len(recordings)):
             text = alphabet.normalize(recordings.text(clip))
             self.lengths[clip], self._needed[clip] = len(text), outputs_needed(text)
             if outside := alphabet.outside(text):
                 self.outside[clip] = outside
-            if signs.search(recordings.text(clip)):
+            if loses_a_sign(recordings.text(clip), text):
                 with_signs.append(clip)
         recordings.mention(with_signs, "have a sign such as & or %, read as a space: spell it out")
         empty = np.flatnonzero(self.lengths == 0).tolist()

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerasperf.data.speech import Alphabet
+from kerasperf.data.speech.alphabet import loses_a_sign
 from kerasperf.runtime.errors import InputError
 
 
@@ -39,6 +40,15 @@ def test_no_letter_or_digit_is_lost(text):
             assert alphabet.normalize(character)
     if not alphabet.outside(normalized):
         assert alphabet.decode(alphabet.encode(normalized)) == normalized
+
+
+def test_a_dropped_sign_is_noticed_and_punctuation_is_not():
+    def noticed(characters, alphabet):
+        return "".join(c for c in characters if loses_a_sign(c, alphabet.normalize(c)))
+
+    signs = "&%$#\u2103\u2116\u338f\u24b6\u20b9\u00d7\u00a7\uff05\ue000"
+    assert noticed(signs + 'A.,!?-()"`\u00b4\u2019\u2026\u00ad', Alphabet()) == signs
+    assert noticed("&\u2116%", Alphabet(" &\u2116")) == "%"
 
 
 def test_what_is_outside_is_found_and_never_encoded():

@@ -50,6 +50,10 @@ SAVED = {
     "joined files": (CLEAN.replace("b.wav", "\ufeff" + CLEAN.split("\n")[0] + "\nb.wav"), [2, 4]),
     "json lines": ("\ufeff\n" + LINES.replace("\n", "\r\n\r\n"), [2, 4]),
     "json lines in utf-16": (LINES.encode("utf-16"), [1, 2]),
+    "comment lines": ("# Clips\r\n// {\r\n" + LINES.replace("\n", "\n# {}\n"), [3, 5]),
+    "comment in an array": ("[ // clips\n" + json.dumps(ITEMS)[1:], [2, 2]),
+    "comment above a table": ("# {draft}\n" + CLEAN, [3, 4]),
+    "empty last columns": (CLEAN.replace("\n", ",,\n"), [2, 3]),
     "indented array": (json.dumps(ITEMS, indent=1), [2, 7]),
     "array on a line": (json.dumps(ITEMS), [1, 1]),
 }
@@ -70,6 +74,7 @@ REFUSED = {
     "a.wav,one\n": "line 1: there is no header",
     "wav_filename,transcript,Transcript\n": "line 1: two columns are named transcript",
     CLEAN + "c.wav,5,well, then\n": "line 4: the row has 4 cells",
+    CLEAN.replace("\n", ",\n") + "c.wav,5,well, then\n": "line 4: .* the header has 3",
     CLEAN.replace("it's", '"it'): "line 2: a quote is left open",
     CLEAN + "c.wav,5\n": "line 4: there is no text",
     CLEAN + ",5,three\n": "line 4: no audio file",
