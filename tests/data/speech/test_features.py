@@ -1,9 +1,10 @@
 import dataclasses
 import json
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
-import python_speech_features as psf
 from audio_files import spoken
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,10 @@ from hypothesis import strategies as st
 from kerasperf.data.speech import Alphabet, Augmentation, Features, load_settings, save_settings
 from kerasperf.data.speech.features import RECIPES
 from kerasperf.runtime.errors import InputError
+
+# It imports SciPy only for `mfcc`, and with SciPy installed Keras is slower to import.
+with mock.patch.dict(sys.modules, {"scipy": mock.Mock(), "scipy.fftpack": mock.Mock()}):
+    import python_speech_features as psf
 
 SIGNAL = spoken("the quick brown fox jumps over it", 16000)[:-37]  # over one block of frames
 UNIT = SIGNAL / (np.abs(SIGNAL).max() + 1e-5)
