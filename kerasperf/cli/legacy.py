@@ -379,12 +379,14 @@ def _set_optimizer(new: Translation, rate: float | None, decay: float) -> None:
     if name == "rmsprop":
         new.differs("--optimizer=rmsprop", "has Keras's epsilon and weight decay here")
     # In these modes the script sums the workers' gradients, where kerasperf averages them.
-    summed = new.workers if new["variable_update"] in ("replicated", "horovod") else 1
+    mode = new["variable_update"]
+    summed = new.workers if mode in ("replicated", "horovod", "collective_all_reduce") else 1
     warm_up, schedule = 0, {"lr_schedule": "constant"}
     if new["init_learning_rate"] is not None:
         rate, warm_up = new["init_learning_rate"], new["num_learning_rate_warmup_epochs"]
     elif rate is None:
-        rate, warm_up = new["resnet_base_lr"] * new.global_batch / 256 / summed, 5
+        rate, warm_up = new["resnet_base_lr"] * new.global_batch / 256, 5
+        rate /= summed if mode == "replicated" else 1  # only there does it make up for the sum
         schedule = _STEP_SCHEDULE if new["data_dir"] else schedule
     follows_scale = name in ("sgd", "momentum")
     new.flags.update(schedule, learning_rate=_rounded(rate * (summed if follows_scale else 1)))

@@ -27,6 +27,12 @@ class StepLines(keras.callbacks.Callback):
         super().__init__()
         self._lines = lines
 
+    def set_model(self, model: Any) -> None:
+        """An evaluation comes after `fit` and gets no callbacks, so this hook stays."""
+        super().set_model(model)
+        model.make_test_function()
+        add_hook(model, self, self._measure_evaluation, "test_function")
+
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._steps_run = 0
         self._lines.begin()
@@ -51,16 +57,16 @@ class StepLines(keras.callbacks.Callback):
         if has_losses:
             l2_loss, rate, earlier = self._l2_loss(), float(optimizer.learning_rate), self._sums()
             self.model.metrics[0].reset_state()
-        start = time.perf_counter()
-        logs = run(*arguments)
-        np.asarray(keras.tree.flatten(logs)[0])  # waits for the device
-        lines.seconds.append(time.perf_counter() - start)
+        logs = _timed(lines.seconds, run, *arguments)
         if is_shown:
             losses = Losses(float(logs["loss"]), l2_loss, rate) if has_losses else None
             lines.show(self._epoch, self._step, losses)
         if has_losses:
             logs["loss"] = self._mean_with(earlier)
         return logs
+
+    def _measure_evaluation(self, run: Callable[..., Logs], *arguments: Any) -> Logs:
+        return _timed(self._lines.evaluation_seconds, run, *arguments)
 
     def _sums(self) -> list[float]:
         """The total and the count behind Keras's mean loss."""
@@ -80,3 +86,11 @@ class StepLines(keras.callbacks.Callback):
         decayed = [w for w in self.model.trainable_weights if w.name not in ("gamma", "beta")]
         total = tf.add_n([tf.nn.l2_loss(weight.value) for weight in decayed])
         return self._lines.display.weight_decay * float(total)
+
+
+def _timed(seconds: list[float], run: Callable[..., Logs], *arguments: Any) -> Logs:
+    start = time.perf_counter()
+    logs = run(*arguments)
+    np.asarray(keras.tree.flatten(logs)[0])  # waits for the device
+    seconds.append(time.perf_counter() - start)
+    return logs

@@ -38,11 +38,13 @@ class Lines(abc.ABC):
 
     Attributes:
         seconds: The time of each step after the warm-up.
+        evaluation_seconds: The time of each batch of the evaluation.
     """
 
     def __init__(self, display: Display) -> None:
         self.display = display
         self.seconds: list[float] = []
+        self.evaluation_seconds: list[float] = []
 
     def callbacks(self) -> list[Any]:
         """What makes `fit` print these lines. Call it after `kp.init`."""
@@ -125,13 +127,19 @@ class NvidiaLines(Lines):
             self._log((epoch, step), {"total_ips": rate})
 
     def finish(self, summary: Summary) -> None:
-        rates = self.display.batch_size * job.size() / np.array(self.seconds)
         # A run that ends within its warm-up still has kerasperf's rate.
-        if rate := float(rates.mean()) if self.seconds else summary.get("samples_per_second"):
+        if rate := self._mean_rate(self.seconds) or summary.get("samples_per_second"):
             name = "eval_throughput" if self._mode == "inference_benchmark" else "train_throughput"
             self._log((), {name: rate}, "images/s")
         if "top1" in (found := summary["metrics"]):
             self._log((), {"top1_accuracy": found["top1"], "top5_accuracy": found["top5"]})
+        whole = self.evaluation_seconds[1:-1]  # the first batch traces, and the last may be short
+        if rate := self._mean_rate(whole[max(self.display.warmup_steps - 1, 0) :] or whole):
+            self._log((), {"eval_throughput": rate}, "images/s")
+
+    def _mean_rate(self, seconds: list[float]) -> float | None:
+        rates = self.display.batch_size * job.size() / np.array(seconds)
+        return float(rates.mean()) if seconds else None
 
     def _log(self, step: tuple[int, ...], values: dict[str, float], unit: str = "") -> None:
         now = datetime.datetime.now()

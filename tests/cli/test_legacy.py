@@ -75,6 +75,9 @@ def translated(line):
     (f"{V15} --optimizer=momentum", {"momentum": 0.9, "nesterov": True}),
     (f"{V15} --num_gpus=4 --init_learning_rate=0.1", {"learning_rate": 0.1}),
     (f"{V15} --num_gpus=4 --init_learning_rate=0.1 --variable_update=replicated", {"learning_rate": 0.4}),
+    (f"{V15} --num_gpus=4 --init_learning_rate=0.1 --variable_update=collective_all_reduce", {"learning_rate": 0.4}),
+    (f"{V15} --num_gpus=4 --variable_update=horovod", {"learning_rate": 0.512}),
+    (f"{V15} --num_gpus=4 --variable_update=horovod --optimizer=adam", {"learning_rate": 0.128}),
     (f"{V15} --num_gpus=2 --num_intra_threads=8 --num_inter_threads=0", {"intra_op_threads": 4, "inter_op_threads": None}),
     (f"{V15} --data_dir=d --train_dir=t --num_epochs=2", {"command": "train", "epochs": 2}),
     (f"{V15} --data_dir=d --train_dir=t --eval", {"command": "evaluate", "results_dir": "t"}),
@@ -205,6 +208,14 @@ def test_the_figures_follow_the_scripts_formulas(tmp_path, capsys):
     assert second.endswith(f" - () train_throughput : {35 / 3} images/s")
 
 
+@pytest.mark.parametrize(("warmup", "rate"), [(0, 14.0), (2, 16.0), (50, 14.0)])
+def test_an_evaluations_rate_is_that_of_its_whole_warm_batches(tmp_path, capsys, warmup, rate):
+    lines = legacy_lines.NvidiaLines(legacy_lines.Display(4, warmup, 1, 0), "evaluate", tmp_path / "log")
+    lines.evaluation_seconds = [9.0, 0.5, 0.25, 0.25, 0.25, 0.001]
+    lines.finish({"metrics": {}})
+    assert capsys.readouterr().out.endswith(f" - () eval_throughput : {rate} images/s\n")
+
+
 @pytest.mark.usefixtures("restored_process")
 def test_nvidias_line_runs_and_its_equivalent_gives_the_same(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(registry.MODELS["resnet20"].shape, "depths", (1,))
@@ -231,6 +242,7 @@ def test_nvidias_modes_train_evaluate_and_time_inference(tmp_path, capsys, monke
     for name in ("train/a", "train/b", "val/a", "val/b"):
         (tmp_path / "d" / name).mkdir(parents=True)
         Image.new("RGB", (8, 8), "red" if name.endswith("/a") else "blue").save(f"d/{name}/0.png")
+    Image.new("RGB", (8, 8), "red").save("d/val/a/1.png")
     line = "--model=resnet20 --batch_size=1 --data_dir=d --results_dir=r --warmup_steps=1 "
     line += "--display_every=1 --image_size=8 --num_iter=2 --mode="
     outputs = []
@@ -241,7 +253,7 @@ def test_nvidias_modes_train_evaluate_and_time_inference(tmp_path, capsys, monke
     top1 = json.loads((tmp_path / "r/summary.json").read_text())["metrics"]["top1"]
     assert all(f"() top1_accuracy : {top1}  top5_accuracy : 1.0" in out for out in outputs[:2])
     assert outputs[2].count("total_ips") == 3
-    assert "() eval_throughput : " in outputs[2]
+    assert [outputs[i].count("() eval_throughput : ") for i in (0, 2)] == [1, 1]
 
 
 def test_num_gpus_starts_workers(tmp_path):
