@@ -29,7 +29,8 @@ KINDS = {
     ),
     "summaries": (
         "Logs and summaries take much of the run",
-        'Log less often. For TensorBoard: update_freq="epoch", histogram_freq=0.',
+        'Log less often. For TensorBoard: update_freq="epoch", histogram_freq=0. For the progress '
+        "bar: verbose=2.",
         "Leave out --tensorboard, or put --results_dir on a faster disk.",
     ),
     "callbacks": (

@@ -84,7 +84,8 @@ class Throughput(keras.callbacks.Callback):
         self._start_meters()
         self._close_files()  # a `fit` that raised has left them open
         if self._log_dir is not None and job.rank() == 0:
-            self._files = LogFiles(Path(self._log_dir), tensorboard=self._tensorboard)
+            folder = Path(os.path.expanduser(self._log_dir))
+            self._files = LogFiles(folder, tensorboard=self._tensorboard)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch, self._ledger.epoch = epoch, Period()

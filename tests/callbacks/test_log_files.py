@@ -58,7 +58,7 @@ def test_a_full_disk_loses_whole_lines_and_nothing_else(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("epochs_left", [0, 1])
-def test_a_resumed_run_counts_on(tmp_path, epochs_left):
+def test_a_resumed_run_counts_on(tmp_path, epochs_left, monkeypatch):
     model, (x, y), states = dense_model(), data(40), []
     model.compile(kp.DistributedOptimizer("sgd"), "mse")
     x[0] = np.nan
@@ -68,7 +68,8 @@ def test_a_resumed_run_counts_on(tmp_path, epochs_left):
     )
     fit(model, x, y, batch_size=8, epochs=2, callbacks=[first, saving])
 
-    second = kp.callbacks.Throughput(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    second = kp.callbacks.Throughput("~")
     restoring = keras.callbacks.LambdaCallback(on_train_begin=lambda _: second.set_state(states[0]))
     epochs = 1 + epochs_left
     fit(model, x, y, batch_size=8, epochs=epochs, initial_epoch=1, callbacks=[second, restoring])
