@@ -4,6 +4,7 @@ import importlib
 import os
 import pkgutil
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ def load_model(
         raise InputError(f"{path}: there is no such file.")
     if not str(path).endswith(".keras") or not zipfile.is_zipfile(path):
         raise InputError(f"{path}: this is not a .keras file, or it was cut short.")
+    if not _is_sound(path):
+        raise InputError(f"{path}: it is damaged; its content does not match its checksums.")
     _register_classes()
     model = keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=True)
     if model.compiled and keras.config.backend() == "tensorflow":
@@ -36,6 +39,15 @@ def load_model(
 
         adapt(model)
     return model
+
+
+def _is_sound(path: str | os.PathLike[str]) -> bool:
+    """After a wrong checksum Keras reads again with seeks, which Python 3.12 does not check."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError):
+        return False
 
 
 def _register_classes() -> None:
