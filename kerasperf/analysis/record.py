@@ -62,7 +62,9 @@ def read_summary(results_dir: str | os.PathLike[str]) -> dict[str, Any]:
     if not os.path.exists(Path(results_dir) / SUMMARY):
         raise InputError(f"{results_dir}: no finished run is here; there is no {SUMMARY}.")
     summary = read_json(path := Path(results_dir) / SUMMARY)
-    for key, kind in {"config": dict, "metrics": dict, "evaluations": list}.items():
-        if not isinstance(summary.get(key, [] if kind is list else None), kind):
+    filled = {"evaluations": [], "data_identity": {}, **summary}
+    kinds = {"config": dict, "metrics": dict, "evaluations": list, "data_identity": dict}
+    for key, kind in kinds.items():
+        if not isinstance(filled.get(key), kind):
             raise InputError(f"{path}: its `{key}` is missing or damaged.")
     return summary

@@ -50,11 +50,14 @@ def from_start(task: Task) -> Course:
 
 
 def from_checkpoint(task: Task) -> Course:
-    """The rest of the run in the results folder, or all of it if that has no checkpoint."""
-    config = task.config
-    files = CheckpointFiles(Path(str(config.results_dir), record.CHECKPOINTS))
+    """The rest of the run in the results folder, or all of it if that has no checkpoint.
+
+    The task's config gets back the recipe that the run began with.
+    """
+    files = CheckpointFiles(Path(str(task.config.results_dir), record.CHECKPOINTS))
     if (stored := from_first(files.newest)) is None:
         return from_start(task)
+    task.config = config = results.as_begun(task.config, stored["settings"])
     require_same_run(files.folder, stored["settings"], results.deciding_settings(vars(config), {}))
     was = Position(**stored["position"])
     assumed = was.data_step(was.workers, was.steps_per_epoch or 0)
@@ -66,7 +69,7 @@ def from_checkpoint(task: Task) -> Course:
         data = task.training_data(first)
     end = steps
     if config.steps is not None:
-        end = _round_up(first + steps - was.step, was.stride) if was.step < steps else first
+        end = max(first, _round_up(first + steps - was.step, was.stride))
     return Course(data, steps, per_epoch, first, end, was)
 
 

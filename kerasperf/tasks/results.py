@@ -33,6 +33,8 @@ _FREE = (
     *("eval_every", "eval_crop_fraction", "beam_size", "length_penalty", "bleu_tokenizer"),
     *("xla", "sparse", "conv_layout"),
 )
+# No flag sets these, so they differ only if a release has changed a preset. A run keeps its own.
+_UNFLAGGED = ("base_learning_rate", "base_batch", "base_warmup_epochs")
 
 
 def folder_for(config: RunConfig) -> str:
@@ -41,7 +43,8 @@ def folder_for(config: RunConfig) -> str:
     own = {name: value for name, value in own.items() if name in PATHS or name not in _FREE}
     for folder in sorted(_RESULTS.glob(f"{config.model}-*"), reverse=True):
         with contextlib.suppress(InputError, OSError):
-            is_same = not changes(record.read_json(folder / record.CONFIG), own)
+            stored = record.read_json(folder / record.CONFIG)
+            is_same = not changes({n: v for n, v in stored.items() if n not in _UNFLAGGED}, own)
             if is_same and _is_unfinished(folder):
                 with locked(folder / LOCK, wait=False):
                     return str(folder)
@@ -52,6 +55,12 @@ def deciding_settings(config: Mapping[str, Any], data: Mapping[str, Any]) -> dic
     """The settings, and the `identity` of the data, that make two runs the same run."""
     flags = {f"--{name}": value for name, value in config.items() if name not in _FREE}
     return {**flags, **{f"the training data ({name})": v for name, v in brief(data).items()}}
+
+
+def as_begun(config: RunConfig, stored: Mapping[str, Any]) -> RunConfig:
+    """`config`, with what no flag can set taken from a run's `deciding_settings`."""
+    kept = {name: stored[f"--{name}"] for name in _UNFLAGGED if f"--{name}" in stored}
+    return dataclasses.replace(config, **kept)
 
 
 def brief(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +82,7 @@ def trained_before(config: RunConfig, data: Mapping[str, Any]) -> dict[str, Any]
     if not (folder / record.MODEL).exists():
         raise _holds_a_run(folder, record.SUMMARY)
     stored = deciding_settings(summary["config"], summary.get("data_identity", {}))
-    if difference := changes(stored, deciding_settings(vars(config), data)):
+    if difference := changes(stored, deciding_settings(vars(as_begun(config, stored)), data)):
         raise _holds_a_run(folder, difference)
     return summary
 

@@ -144,7 +144,7 @@ def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[An
     saves = in_epochs and config.results_dir is not None
     from_first(lambda: results.check_unused(folder, resumes=saves) if folder else None)
     course = courses.from_checkpoint(task) if saves else courses.from_start(task)
-    data, model = course.data, task.create_model()
+    config, data, model = task.config, course.data, task.create_model()
     throughput = Throughput(
         folder,
         tensorboard=config.tensorboard and folder is not None,

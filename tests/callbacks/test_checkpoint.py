@@ -14,6 +14,7 @@ import toy
 
 import kerasperf as kp
 from kerasperf.callbacks.checkpoint_files import CheckpointFiles
+from kerasperf.callbacks.checkpoint_loop import REMEMBERED
 
 X, Y = toy.data(24)
 
@@ -146,6 +147,14 @@ def test_callbacks_keep_their_state(tmp_path, every):
         **arguments(), verbose=0, callbacks=[*others(), steps, kp.callbacks.Checkpoint(folder)]
     )
     assert not steps.seen and bits(again) == bits(resumed)
+
+
+def test_keras_has_the_attributes_that_are_saved_or_set():
+    for kind, attributes in REMEMBERED.items():
+        callback = kind("x.keras") if kind is keras.callbacks.ModelCheckpoint else kind()
+        callback.on_train_begin()
+        assert set(attributes) <= set(vars(callback))
+    assert "_async_train" in vars(keras.callbacks.CallbackList())
 
 
 class TwoOptimizers(keras.Model):

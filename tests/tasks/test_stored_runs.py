@@ -10,6 +10,7 @@ import small_runs
 
 import kerasperf as kp
 from kerasperf.cli.main import main
+from kerasperf.tasks.presets import PRESETS
 
 FORMATS = sorted(Path(__file__).with_name("stored_runs").iterdir())
 pytestmark = pytest.mark.usefixtures("restored_process")
@@ -37,7 +38,9 @@ def test_predict_and_evaluate(made, capsys):
     assert {name: summary()["metrics"][name] for name in figures} == pytest.approx(figures, 0.02)
 
 
-def test_resume_from_the_middle_of_an_update(made, capsys):
+def test_resume_from_the_middle_of_an_update(made, capsys, monkeypatch):
+    # As if this release had another recipe.
+    monkeypatch.setitem(PRESETS[summary()["model"]], "base_learning_rate", 9.0)
     expected = kp.load_model("run/model.keras", compile=False).get_weights()
     for name in ("summary.json", "model.keras"):
         Path("run", name).unlink()
@@ -48,3 +51,12 @@ def test_resume_from_the_middle_of_an_update(made, capsys):
     found = kp.load_model("run/model.keras", compile=False).get_weights()
     apart = np.concatenate([np.ravel(a - b) for a, b in zip(found, expected, strict=True)])
     assert np.abs(apart).mean() < 1e-4  # another CPU rounds float16 differently
+
+
+def test_a_model_with_one_changed_bit_is_refused(tmp_path):
+    source, path = FORMATS[0] / "classification/run/model.keras", tmp_path / "model.keras"
+    data = bytearray(source.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(kp.InputError, match=r"model\.keras: it is damaged"):
+        kp.load_model(path)
