@@ -71,7 +71,7 @@ def evaluate(call: Call) -> int:
     _join(call, config)
     from kerasperf.tasks import stored
 
-    metrics = stored.evaluate(config)
+    metrics = stored.evaluate(config, call.callbacks())
     return _finish(call, {"metrics": metrics}, output.table(output.metric_rows(metrics)))
 
 

@@ -72,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"kerasperf: error: {printable(str(error))}", file=sys.stderr, flush=True)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except MemoryError:
-        advice = "Lower --batch_size; --accumulation_steps can keep the update the same."
+        advice = "Lower --batch_size or --batch_tokens; --accumulation_steps can make up for it."
         print(f"kerasperf: error: out of memory. {advice}", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt:

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasperf.layers import cpu_kernel_gradient, cpu_winograd, routes
+from kerasperf.layers import cpu_kernel_gradient, cpu_single_image, cpu_winograd, routes
 from kerasperf.layers.wide_convolutions import WIDEST_QUICK_KERNEL
 
 Sizes = tuple[int, ...]
@@ -71,7 +71,7 @@ def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool) -> Any:
     if windows_pay or width > WIDEST_QUICK_KERNEL:
         padded = _pad_same(images, (height, width), strides) if same else images
         return cpu_kernel_gradient.convolve(padded, kernel, strides)
-    return tf.nn.conv2d(images, kernel, strides, _padding(same))
+    return cpu_single_image.conv2d(images, kernel, strides, _padding(same))
 
 
 def _sizes(images: Any) -> list[Any]:

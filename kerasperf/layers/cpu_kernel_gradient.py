@@ -10,6 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasperf.layers import cpu_single_image
+
 # The windows are as many times larger than the input as the kernel has taps, so they exist only
 # during the backward pass, and only this many bytes of them at a time.
 WINDOW_BYTES = 64 * 2**20
@@ -28,7 +30,7 @@ def convolve(images: Any, kernel: Any, strides: Sequence[int]) -> Any:
             )
             return to_images, _kernel_gradient(images, upstream, kernel.shape, strides)
 
-        return tf.nn.conv2d(images, kernel, **options), backward
+        return cpu_single_image.conv2d(images, kernel, strides, "VALID"), backward
 
     return convolution(images, kernel)
 

@@ -35,6 +35,12 @@ def cpu_arithmetic(dtype: str) -> str:
     return "bfloat16" if dtype == "bfloat16" and _has_bfloat16_kernels() else "float32"
 
 
+def is_slow_on_one_image() -> bool:
+    """Whether oneDNN may be running without AVX-512, which every x86 with bfloat16 units has."""
+    chosen = settings.current()
+    return bool(chosen and chosen.onednn) and not _has_bfloat16_kernels()
+
+
 def to_cpu_form(images: Any, channels_first: bool) -> Any:
     """`images`, or sequences, as the CPU kernels want them: channels last, in `cpu_arithmetic`."""
     if channels_first:

@@ -38,14 +38,14 @@ _UNFLAGGED = ("base_learning_rate", "base_batch", "base_warmup_epochs")
 
 
 def folder_for(config: RunConfig) -> str:
-    """Where a run goes when the user names no folder: where it was stopped, or to a new one."""
+    """Where a run goes when the user names no folder: where it ran before, or to a new one."""
     own = {name: value for name, value in vars(config).items() if name != "results_dir"}
     own = {name: value for name, value in own.items() if name in PATHS or name not in _FREE}
     for folder in sorted(_RESULTS.glob(f"{config.model}-*"), reverse=True):
         with contextlib.suppress(InputError, OSError):
             stored = record.read_json(folder / record.CONFIG)
             is_same = not changes({n: v for n, v in stored.items() if n not in _UNFLAGGED}, own)
-            if is_same and _is_unfinished(folder):
+            if is_same and (_has_checkpoints(folder) or (folder / record.MODEL).exists()):
                 with locked(folder / LOCK, wait=False):
                     return str(folder)
     return str(_RESULTS / f"{config.model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
@@ -183,12 +183,6 @@ def _has_checkpoints(folder: Path) -> bool:
         return bool(CheckpointFiles(folder / record.CHECKPOINTS).paths())
     except OSError:  # claiming the folder will say why
         return False
-
-
-def _is_unfinished(folder: Path) -> bool:
-    if (folder / record.SUMMARY).exists():
-        return PENDING in record.read_summary(folder)
-    return _has_checkpoints(folder)
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

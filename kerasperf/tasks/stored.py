@@ -1,6 +1,6 @@
 """`evaluate` and `predict`: using a stored run, or published weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from kerasperf.tasks.config import PATHS, RunConfig
 from kerasperf.tasks.training import compile_model, explained_errors
 
 
-def evaluate(config: RunConfig) -> dict[str, Any]:
+def evaluate(config: RunConfig, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     """Returns the model's metrics, and adds them to its run's summary."""
     task, model = open_run(config)
     compile_model(task, model, "sgd")
+    for callback in callbacks:
+        callback.set_model(model)
     with explained_errors(task):
         metrics = without_nan(task.evaluate(model))
     if config.results_dir is not None and job.rank() == 0:

@@ -47,7 +47,10 @@ def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
         identity = task.training_data().identity
         from_first(lambda: results.trained_before(config, identity))
         if results.PENDING not in summary:
-            notice(f"the run in {config.results_dir} has finished. Nothing is changed.")
+            notice(
+                f"the run in {config.results_dir} has finished. Nothing is changed. To train "
+                "anew, give another --results_dir."
+            )
             return summary
     with results.held(config):
         if summary is None:

@@ -253,7 +253,7 @@ def test_nvidias_modes_train_evaluate_and_time_inference(tmp_path, capsys, monke
     top1 = json.loads((tmp_path / "r/summary.json").read_text())["metrics"]["top1"]
     assert all(f"() top1_accuracy : {top1}  top5_accuracy : 1.0" in out for out in outputs[:2])
     assert outputs[2].count("total_ips") == 3
-    assert [outputs[i].count("() eval_throughput : ") for i in (0, 2)] == [1, 1]
+    assert [out.count("() eval_throughput : ") for out in outputs] == [1, 1, 1]
 
 
 def test_num_gpus_starts_workers(tmp_path):

@@ -45,6 +45,21 @@ def test_each_route_matches_keras(assert_matches, route, precision, mode):
     assert_matches(fast, keras.layers.Conv2D(**arguments), shape, mode)
 
 
+@pytest.mark.parametrize("route", ["windows", "direct"])
+@pytest.mark.parametrize("mode", ["static", "batch"])
+def test_one_image_matches_keras(assert_matches, use_device, route, mode):
+    use_device("CPU")
+    arguments, (_, *image), _ = ROUTES[route]
+    assert_matches(layers.Conv2D(**arguments), keras.layers.Conv2D(**arguments), (1, *image), mode)
+
+
+@pytest.mark.parametrize(("units", "batch"), [((), 2), (("bfloat16",), 1)])
+def test_one_image_is_doubled_only_without_avx512(training_ops, use_device, units, batch):
+    use_device("CPU", *units)
+    ops = training_ops(layers.Conv2D(5, 3), (1, 7, 9, 4))
+    assert [op.inputs[0].shape[0] for op in ops if op.type == "Conv2D"] == [batch]
+
+
 @every_route
 def test_each_case_takes_its_route_on_a_cpu_and_none_on_a_gpu(training_ops, use_device, route):
     arguments, shape, mark = ROUTES[route]

@@ -124,12 +124,9 @@ def test_frozen_parts_stay_frozen_and_can_be_unfrozen():
     for one in (base, fast.get_layer(base.name)):
         assert [one.get_layer(name).trainable for name in ("shared", "inner")] == [True, False]
     assert_equivalent(model, fast, PAIR)
-    fast.trainable = False
-    fast.trainable = True
-    assert {weight.name for weight in fast.non_trainable_weights} == {
-        "moving_mean",
-        "moving_variance",
-    }
+    fast.get_layer(base.name).trainable = True
+    still_frozen = [weight.name for weight in fast.non_trainable_weights]
+    assert still_frozen == ["bias", "moving_mean", "moving_variance"]
 
 
 def test_it_trains_as_the_original_does_and_the_files_open_in_both(tmp_path):

@@ -136,3 +136,5 @@ def test_without_a_folder_the_stopped_run_is_found_and_evaluated(train, tmp_path
     assert done.codes == [0] and "only its evaluation is left" in done.output
     assert summary_of(run)["metrics"]["eval_examples"] == 2
     assert (run / "model.keras").stat().st_mtime_ns == model
+    assert "has finished" in train(tmp_path, flags).output
+    assert list((tmp_path / "0/results").iterdir()) == [run]
