@@ -4,7 +4,7 @@ ADDONS_PYTHON ?= python3.11
 ADDONS_CASES ?= 110
 ADDONS_SEED ?= 1
 
-.PHONY: demo test test-addons test-wheel test-git lint
+.PHONY: demo test test-addons test-jax test-wheel test-git lint
 
 demo: .venv/.installed
 	$(BIN)/kerasperf benchmark --model=resnet50 --batch_size=16
@@ -22,6 +22,9 @@ test-addons: .venv/.installed-dev .venv-addons/.installed
 	.venv-addons/bin/python tests/optimizers/record_addons.py $(ADDONS_CASES) $(ADDONS_SEED) \
 		> .venv-addons/record.jsonl
 	KERASPERF_ADDONS_RECORD=.venv-addons/record.jsonl $(BIN)/pytest -q tests/optimizers/test_addons.py
+
+test-jax: .venv-jax/.installed
+	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest -q tests/test_on_jax.py
 
 # Each installs into a new environment, with the oldest TensorFlow and Keras that we support.
 test-wheel:
@@ -49,4 +52,9 @@ $(BIN)/python:
 .venv-addons/.installed:
 	$(ADDONS_PYTHON) -m venv .venv-addons
 	.venv-addons/bin/python -m pip install --quiet tensorflow==2.15.1 tensorflow-addons==0.23.0
+	@touch $@
+
+.venv-jax/.installed:
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python -m pip install --quiet hypothesis jax keras psutil pytest
 	@touch $@

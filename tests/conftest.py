@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -22,6 +23,7 @@ _environment = dict(os.environ)
 kp.init(precision="float32")
 os.environ.clear()
 os.environ.update(_environment)
+gc.freeze()  # or every full collection would search all of TensorFlow
 
 
 @pytest.fixture(autouse=True)

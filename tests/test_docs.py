@@ -26,7 +26,7 @@ def test_links_lead_somewhere():
         for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
             name, _, anchor = target.partition("#")
             path = page.parent / name if name else page
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if path.is_file() else []
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             if not path.exists() or (anchor and anchor not in anchors):
                 broken.append((page.name, target))

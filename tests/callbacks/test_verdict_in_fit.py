@@ -1,9 +1,6 @@
 """The verdict of real fits. Their time is that of a clock which the tests move."""
 
-import importlib.util
 import json
-import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -155,10 +152,3 @@ def test_in_a_job_the_slow_rank_is_named_and_rank_0_speaks(tmp_path):
         # In each of 7 steps a worker gets the others' 40 rows, of 4 floats and an index.
         assert summary["exchange"]["gathered_bytes"] == pytest.approx(7 * 2 * 40 * 20)
         assert summary["exchange"]["gathered_bytes_if_dense"] == pytest.approx(7 * 4 / 3 * 40 * 16)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
-def test_on_jax_without_tensorflow():
-    command, environment = [sys.executable, SCRIPTS / "on_jax.py"], {"KERAS_BACKEND": "jax"}
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

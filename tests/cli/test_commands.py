@@ -65,7 +65,7 @@ def test_train_learns_and_leaves_a_whole_record(trained):
 def test_the_table_goes_to_stdout_and_only_our_own_lines_to_stderr(trained):
     _, _, done = trained
     assert {"samples/s", "top1", "results"} <= {
-        line.split()[0] for line in done.stdout.splitlines()
+        line.split()[0] for line in done.stdout.splitlines() if line
     }
     assert "broken.jpg" in done.stderr and " left " in done.stderr
     assert all(
@@ -184,7 +184,7 @@ def test_two_workers_train_on_tfrecords_and_count_each_image_once(tmp_path, caps
     flags = [f"--data_dir={data}", f"--results_dir={tmp_path / 'run'}", "--precision=float32"]
     done = command("train", *SMALL, *flags, "--steps=4", "--workers=2")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("samples/s") == 1 and done.stderr.count("step 4/4") == 1
+    assert done.stdout.count("\nsamples/s") == 1 and done.stderr.count("step 4/4") == 1
     summary = summary_in(tmp_path / "run")
     assert (summary["workers"], summary["samples"], summary["exchange"]["exchanges"]) == (2, 64, 4)
     assert summary["examples"] == {"used": 27, "skipped": 0}

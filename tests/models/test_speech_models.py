@@ -1,8 +1,3 @@
-import importlib.util
-import os
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -163,26 +158,3 @@ def test_other_inputs_are_refused():
     for inputs in (features, (features[..., :9], frames), (frames, features)):
         with pytest.raises(kp.InputError, match=r"takes \(features, frames\)"):
             model(inputs)
-
-
-WITHOUT_TENSORFLOW = """
-import sys
-sys.modules["tensorflow"] = None
-import keras, numpy as np
-import kerasperf as kp
-
-keras.utils.set_random_seed(0)
-inputs = np.random.default_rng(0).standard_normal((2, 12, 8), "float32"), np.array([12, 7])
-for name in ("jasper_tiny", "deepspeech2_small"):
-    model = kp.models.create(name, features=8, width=1 / 16, dropout=0)
-    model.compile(keras.optimizers.Adam(0.02), kp.models.CTCLoss())
-    losses = model.fit(inputs, np.array([[1, 1], [2, -1]]), epochs=40, verbose=0).history["loss"]
-    assert losses[-1] < losses[0] / 10, losses
-"""
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
-def test_the_models_train_on_jax_without_tensorflow():
-    command, environment = [sys.executable, "-c", WITHOUT_TENSORFLOW], {"KERAS_BACKEND": "jax"}
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

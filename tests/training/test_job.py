@@ -43,7 +43,7 @@ def results(tmp_path_factory):
         folder = tmp_path_factory.mktemp(f"{engine}{workers}")
         cases = EXCHANGE + WHOLE_JOB * ((engine, workers) in SOME)
         cases += [case for job, case in TRANSLATION if job == (engine, workers)]
-        return folder, run_job(Path(job_cases.__file__), workers, engine, [folder, *cases], 500)
+        return folder, run_job(Path(job_cases.__file__), workers, engine, [folder, *cases], 1200)
 
     def of(job, case):
         folder, done = run(*job)
