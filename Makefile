@@ -4,7 +4,7 @@ ADDONS_PYTHON ?= python3.11
 ADDONS_CASES ?= 110
 ADDONS_SEED ?= 1
 
-.PHONY: demo test test-addons test-jax test-wheel test-git lint
+.PHONY: demo test test-all test-addons test-jax test-wheel test-git lint
 
 demo: .venv/.installed
 	$(BIN)/kerasperf benchmark --model=resnet50 --batch_size=16
@@ -15,7 +15,10 @@ test: lint
 	then $(BIN)/kerasperf install-horovod; \
 	else echo "There is no C++ compiler, so Horovod's tests are skipped."; fi
 	$(BIN)/python -m compileall -q kerasperf
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: test test-addons test-jax test-wheel test-git
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # tensorflow-addons needs TensorFlow 2.15, and that needs Python 3.9 to 3.11.
 test-addons: .venv/.installed-dev .venv-addons/.installed

@@ -162,7 +162,8 @@ def test_auto_scales_where_any_layer_is_float16(policy, layer_policy, scale):
         fit(model, *data(), batch_size=24)
     assert type(ours.optimizer) is kp.DistributedOptimizer
     assert ours.optimizer.current_loss_scale == scale
-    assert_same_weights(ours, theirs, atol=2e-3)  # unscaled, float16 gradients would all be 0
+    # Unscaled, float16 gradients would all be 0. bfloat16 keeps only 8 bits.
+    assert_same_weights(ours, theirs, atol=2**-8 if policy == "mixed_bfloat16" else 2e-3)
     assert np.abs(ours.get_weights()[0] - dense_model().get_weights()[0]).max() > 0.01
 
 

@@ -44,8 +44,17 @@ def assert_same_run(found, wanted):
         assert summary_of(found)[key] == summary_of(wanted)[key]
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("task", small_runs.FLAGS)
+@pytest.mark.parametrize(
+    ("task", "workers"),
+    [
+        ("classification", 1),
+        ("translation", 2),
+        ("speech", 1),
+        pytest.param("classification", 2, marks=pytest.mark.slow),
+        pytest.param("translation", 1, marks=pytest.mark.slow),
+        pytest.param("speech", 2, marks=pytest.mark.slow),
+    ],
+)
 def test_a_killed_run_ends_on_the_same_bits(train, tmp_path, task, workers):
     flags = [*small_runs.write_data(task, tmp_path / "data", 24 * workers), *COMMON]
     engine = "horovod" if task == "translation" and not jobs.missing("gloo") else "tensorflow"

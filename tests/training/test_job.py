@@ -26,11 +26,17 @@ WHOLE_JOB = [
 ]  # fmt: skip
 EVERY = [(engine, workers) for engine in ("tensorflow", "gloo", "mpi") for workers in (2, 3)]
 SOME = [("tensorflow", 2), ("gloo", 3)]
+SLOW = [("gloo", 3), ("mpi", 3)]
 TRANSLATION = [(("tensorflow", 2), "uneven_tokens_dense"), (("gloo", 2), "uneven_tokens_gather")]
 
 
 def on(jobs):
-    params = [pytest.param(job, marks=needs(job[0]), id=f"{job[0]}-{job[1]}") for job in jobs]
+    params = [
+        pytest.param(
+            job, marks=[needs(job[0]), *[pytest.mark.slow] * (job in SLOW)], id=f"{job[0]}-{job[1]}"
+        )
+        for job in jobs
+    ]
     return pytest.mark.parametrize("job", params)
 
 
