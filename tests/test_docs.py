@@ -7,7 +7,16 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*/README.md")]
-WITH_PROGRAMS = ["checkpoints", "many-workers", "optimizers", "precision", "speech", "throughput"]
+WITH_PROGRAMS = [
+    "checkpoints",
+    "from-horovod",
+    "many-workers",
+    "optimizers",
+    "precision",
+    "speech",
+    "throughput",
+    "timeline",
+]
 SELF_CONTAINED = ["README.md", *(f"docs/{page}.md" for page in WITH_PROGRAMS)]
 
 
