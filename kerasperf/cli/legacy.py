@@ -1,7 +1,7 @@
-"""Runs the command lines of NVIDIA's ResNet50 script and of tf_cnn_benchmarks.
+"""Translates the command lines of NVIDIA's ResNet50 script and of tf_cnn_benchmarks.
 
 The tables hold each flag. The functions below them work out what depends on several flags.
-The result is a kerasperf command, which is printed and then run from those very words.
+The result is a kerasperf command, which `legacy_command.py` runs.
 """
 
 # ruff: noqa: E501  (a flag a line)
@@ -16,20 +16,19 @@ from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis import record
-from kerasperf.cli import commands, legacy_lines, parsing
+from kerasperf.cli import legacy_lines
 from kerasperf.cli.flag_table import FLAGS, GROUPS, NUMBER, SWITCH, TEXT, WHOLE, Choice
 from kerasperf.cli.legacy_reading import AMOUNT, ANY, COUNT, POSITIVE, Given, Old, read
 from kerasperf.distribute import launcher
 from kerasperf.distribute.discovery import discover
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.notices import notice
 
 DEVICE = Choice("gpu", "cpu")
 _IMAGENET_IMAGES = 1_281_167
 _STEP_SCHEDULE = {"lr_schedule": "step", "lr_decay_epochs": "30,60,80,90"}
 _EXCHANGE = "each worker keeps all the weights, and the job's engine averages the gradients"
 _PIPELINE = "kerasperf's own tf.data pipeline reads the images"
-_SIGNS_OF_A_RUN = (record.SUMMARY, record.MODEL, "checkpoints")
+_SIGNS_OF_A_RUN = (record.SUMMARY, record.MODEL, record.CHECKPOINTS)
 _QUANTIZED = "kerasperf does not quantize"
 
 
@@ -206,29 +205,6 @@ class Translation:
     def __str__(self) -> str:
         line = shlex.join(["kerasperf", self.command, *self.arguments])
         return f"CUDA_VISIBLE_DEVICES= {line}" if self.hides_gpus else line
-
-
-def run(arguments: Sequence[str]) -> int:
-    """Runs an old command line, and returns the exit code."""
-    new, placement = translate(arguments), discover()
-    is_repeat = placement and placement.launcher == "kerasperf" and new["num_gpus"] > 1
-    if not placement or not (placement.rank or is_repeat):
-        for text in new.notices:
-            notice(text)
-        notice(f"the equivalent command{', for the same launcher,' if placement else ''} is: {new}")
-    if new.hides_gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    values, _ = parsing.parse(new.command, new.arguments)
-    call = commands.Call(
-        new.command,
-        values,
-        [],
-        new.arguments,
-        callbacks=new.lines.callbacks,
-        relaunch=list(arguments),
-        finished=new.lines.finish,
-    )
-    return getattr(commands, new.command)(call)
 
 
 def translate(arguments: Sequence[str]) -> Translation:

@@ -89,9 +89,9 @@ def _run(arguments: list[str]) -> int:
         print(f"kerasperf {VERSION}" if name == "--version" else _overview())
         return 0
     if name.startswith("-"):
-        from kerasperf.cli import legacy
+        from kerasperf.cli import legacy_command
 
-        return legacy.run(arguments)
+        return legacy_command.run(arguments)
     if name not in COMMANDS:
         raise InputError(
             f"The first argument must be a command: {', '.join(COMMANDS)}. "

@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from kerasperf.cli import legacy, legacy_lines, parsing
+from kerasperf.cli import legacy, legacy_command, legacy_lines, parsing
 from kerasperf.cli.main import main
 from kerasperf.distribute import launcher
 from kerasperf.distribute.discovery import Placement
@@ -153,7 +153,7 @@ def test_on_gpus(monkeypatch):
     assert str(on_cpu).startswith("CUDA_VISIBLE_DEVICES= kerasperf ")
     assert "data_format" not in on_cpu.flags
     with pytest.raises(InputError, match="8 workers need a GPU each, and this host has 2"):
-        legacy.run(CNN.split())
+        legacy_command.run(CNN.split())
 
 
 def test_a_launchers_ranks_are_the_workers(monkeypatch):
