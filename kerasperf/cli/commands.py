@@ -10,6 +10,7 @@ from typing import Any
 
 from kerasperf.analysis import record
 from kerasperf.callbacks.checkpoint_timing import parse_interval
+from kerasperf.callbacks.timeline_steps import parse_steps
 from kerasperf.cli import output
 from kerasperf.cli.flag_table import GROUPS, TASK_GROUPS
 from kerasperf.distribute import job, launcher
@@ -118,6 +119,8 @@ def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
     for name in ("tensorboard", "profile_steps"):
         if getattr(config, name) and config.results_dir is None:
             raise InputError(f"--{name} needs a --results_dir to write to.")
+    if config.profile_steps:
+        parse_steps("profile_steps", config.profile_steps)
     if config.results_dir is not None and not job.in_job():  # before TensorFlow's slow start
         trains = call.command == "train"
         if not (trains and results.trained_before(config, {})):

@@ -154,6 +154,7 @@ def test_a_damaged_run_is_named(trained, tmp_path, capsys, name, content, messag
         ("--seed=0", "needs data: give --data_dir"),
         ("--data_dir={tmp}", "train/"),
         ("--checkpoint_every=soon", "`checkpoint_every` must be a number of steps"),
+        ("--profile_steps=9:2", "`profile_steps` must be A:B"),
         ("--optimizer=adamm --data_dir={tmp}", "Did you mean Adam?"),
     ],
 )
