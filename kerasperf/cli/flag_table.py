@@ -10,6 +10,7 @@ from typing import Any
 
 from absl import flags
 
+from kerasperf.distribute.variables import ENGINES
 from kerasperf.models.registry import names
 from kerasperf.runtime.errors import suggestion
 from kerasperf.tasks.config import SCHEDULES
@@ -158,7 +159,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
     },
     "Workers": {
         "workers": Flag(WHOLE, JOBS, "Processes to start on this host."),
-        "engine": Flag(Choice("auto", "horovod", "tensorflow", "single"), JOBS, "auto (default), horovod, tensorflow or single."),
+        "engine": Flag(Choice(*ENGINES), JOBS, f"One of {', '.join(ENGINES)}. The default is auto."),
         "sparse": Flag(Choice("auto", "dense", "gather"), TRAINS, "How sparse gradients travel: auto (default), dense or gather."),
         "compression": Flag(Choice("float16", none=None), TRAINS, "float16 halves the bytes exchanged; none (default)."),
         "timeout": Flag(NUMBER, JOBS, "Seconds that a worker waits for the others (600)."),

@@ -43,6 +43,7 @@ def configure(
     plan_threads(worker_cores, on_gpu=False, **threads)  # refuses bad sizes before the slow import
     too_late: list[str] = []
 
+    # TensorFlow reads this as it loads, and only that import tells which backend Keras uses.
     onednn = _choose_onednn(onednn, too_late)
     # Before the import, which starts threads: each would get an arena of its own.
     tuned = tune_allocator(worker_cores) if allocator and not _may_have_gpu() else {}

@@ -1,0 +1,76 @@
+"""Imports between kerasperf's packages point one way, as docs/architecture.md draws it."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# A package may import those in later rows. "" is the top level: `__init__.py` and `__main__.py`.
+ROWS = [
+    [""],
+    ["cli"],
+    ["tasks"],
+    ["training"],
+    ["models", "data", "callbacks", "optimizers"],
+    ["layers", "distribute", "analysis"],
+    ["runtime"],
+]
+ROW_OF = {package: number for number, row in enumerate(ROWS) for package in row}
+# The one import within a row: a checkpoint restores the optimizer's open accumulation.
+WITHIN_A_ROW = {("callbacks", "optimizers")}
+
+
+def imported_names(node, parent):
+    """The dotted names that a statement, or a call of `import_module`, imports."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        module = importlib.util.resolve_name("." * node.level + (node.module or ""), parent)
+        return [f"{module}.{alias.name}" for alias in node.names]
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+        name = node.args[0]
+        start = name.values[0] if isinstance(name, ast.JoinedStr) else name
+        return [start.value] if isinstance(start, ast.Constant) else []
+    return []
+
+
+def wrong_imports(path, source):
+    """Those of the file at `path`, below the root, whether at its top or inside a function."""
+    folders = Path(path).parent.parts
+    own = "".join(folders[1:2])
+    for node in ast.walk(ast.parse(source)):
+        for name in imported_names(node, ".".join(folders)):
+            top, package, *_ = [*name.split("."), ""]
+            package = package if package in ROW_OF else ""  # such as `from kerasperf import init`
+            is_down = ROW_OF[package] > ROW_OF[own] or (own, package) in WITHIN_A_ROW
+            if top == "kerasperf" and package != own and not is_down:
+                yield f"{path}:{node.lineno} imports {name}"
+
+
+def test_every_package_has_a_row():
+    packages = {path.parent.name for path in ROOT.glob("kerasperf/*/__init__.py")}
+    assert packages == set(ROW_OF) - {""}
+
+
+def test_imports_point_one_way():
+    files = {path.relative_to(ROOT): path.read_bytes() for path in ROOT.glob("kerasperf/**/*.py")}
+    assert not [wrong for file in files.items() for wrong in wrong_imports(*file)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import kerasperf.tasks.config",
+        "import kerasperf as kp",
+        "from kerasperf import models",
+        "from kerasperf import init",
+        "from kerasperf.distribute import job",
+        "from ..training import steps",
+        "def late():\n    from kerasperf.cli.main import main",
+        "importlib.import_module(f'kerasperf.models.{name}')",
+    ],
+)
+def test_a_wrong_import_is_found(source):
+    assert len(list(wrong_imports("kerasperf/layers/planted.py", source))) == 1
