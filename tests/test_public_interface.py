@@ -9,8 +9,25 @@ from pathlib import Path
 
 import kerasperf as kp
 from kerasperf.cli import flag_table, legacy, main
+from kerasperf.data.images.split import ImageSplit
 
 STORED = Path(__file__).with_name("public_interface.txt")
+# Members that only the package uses. The manual names none of them, and they may change.
+INTERNAL = {
+    "Alphabet": {"outside", "parse"},
+    "Augmentation": {"add_noise", "mask", "named", "stretch"},
+    "DistributedOptimizer": {"dynamic_scale"},
+    "Features": {"frame_seconds", "frames"},
+    "ImageSplit": {"__init__", "fingerprint", "tally"},
+    "LARC": {"mark_sparse"},
+    "LazyAdam": {"mark_sparse"},
+    "NovoGrad": {"mark_sparse"},
+    "Recordings": {"mention", "refuse", "samples", "signal", "text", "where"},
+    "SpeechBatches": {"batch", "examples"},
+    "TextBatches": {"batch", "pairs"},
+    "Throughput": {"get_state", "set_state"},
+    "Vocabulary": {"__init__", "encode_flat", "spell", "train"},
+}
 
 
 def is_ours(thing):
@@ -27,11 +44,12 @@ def signature(function):
 def class_lines(path, kind):
     base = next(parent for parent in kind.__mro__ if not is_ours(parent))
     yield f"class {path}: {base.__name__}"
-    if not issubclass(kind, Exception):
+    internal = INTERNAL.get(kind.__name__, set())
+    if not issubclass(kind, Exception) and "__init__" not in internal:
         yield f"{path}{signature(kind)}"
     # What overrides a method of Keras or Python is their interface.
     own = {name for parent in filter(is_ours, kind.__mro__) for name in vars(parent)}
-    for name in sorted(own - set(dir(base))):
+    for name in sorted(own - set(dir(base)) - internal):
         if not name.startswith("_"):
             member = getattr(kind, name)
             yield f"{path}.{name}{signature(member) if inspect.isroutine(member) else ''}"
@@ -59,7 +77,8 @@ def command_lines():
 
 
 def interface():
-    return [*module_lines("kp", kp), *command_lines()]
+    returned = class_lines("kp.data.images.open_images().train", ImageSplit)
+    return [*module_lines("kp", kp), *returned, *command_lines()]
 
 
 def test_the_public_interface_is_the_stored_one():

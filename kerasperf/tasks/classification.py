@@ -11,6 +11,8 @@ import numpy as np
 from kerasperf import models
 from kerasperf.analysis import record
 from kerasperf.data import images
+from kerasperf.data.images.layout import ImageData
+from kerasperf.data.images.split import ImageSplit
 from kerasperf.distribute import job
 from kerasperf.models import registry
 from kerasperf.models.classification_loss import SmoothedCrossentropy, TopK
@@ -42,7 +44,7 @@ class Classification(Task):
         self._class_names = [str(number) for number in range(defaults["classes"])]
         self._batch_size = config.batch_size or 1
         self._dtype = keras.config.dtype_policy().compute_dtype
-        self._data: images.ImageData | None = None
+        self._data: ImageData | None = None
         self._published = False
 
     @property
@@ -171,7 +173,7 @@ class Classification(Task):
                 best = int(np.argmax(row))
                 yield path, [self._class_names[best], f"{row[best]:.4f}"], error
 
-    def _open_for_evaluation(self) -> images.ImageData:
+    def _open_for_evaluation(self) -> ImageData:
         if self.config.data_dir is None:
             raise InputError("Give --data_dir: the images to evaluate on.")
         if self._published:  # ImageNet's folders are not named as its labels are, but sort alike
@@ -183,7 +185,7 @@ class Classification(Task):
     def _share(self) -> dict[str, Any]:
         return {"rank": job.rank(), "size": job.size(), "dtype": self._dtype}
 
-    def _count_broken(self, split: images.ImageSplit) -> int:
+    def _count_broken(self, split: ImageSplit) -> int:
         found = job.engine().gather_objects(split.tally().skipped, "broken images")
         broken = {name for names in found for name in names}
         split.raise_if_stopped(broken)

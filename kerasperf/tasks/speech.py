@@ -9,6 +9,8 @@ import numpy as np
 
 from kerasperf import models
 from kerasperf.data import speech
+from kerasperf.data.speech.batches import count_frames
+from kerasperf.data.speech.settings import load_settings, save_settings
 from kerasperf.distribute import job
 from kerasperf.layers.transformer_tracing import trace_once
 from kerasperf.models import ctc, registry
@@ -56,13 +58,10 @@ class Speech(Task):
                 stride=STRIDE,
                 seed=config.seed,
             )
-            return TrainingData(dataset, None, speech.count_frames)
+            return TrainingData(dataset, None, count_frames)
         batches = self._batches or self._open(config.train_manifest)
         return TrainingData(
-            batches.dataset(first_step),
-            batches.steps_per_epoch,
-            speech.count_frames,
-            self._identity,
+            batches.dataset(first_step), batches.steps_per_epoch, count_frames, self._identity
         )
 
     def create_model(self) -> Any:
@@ -85,12 +84,12 @@ class Speech(Task):
         return {"audio_seconds_per_second": frames and frames * self._features.frame_seconds}
 
     def save(self, folder: Path) -> None:
-        speech.save_settings(folder / STORED, self._features, self._alphabet)
+        save_settings(folder / STORED, self._features, self._alphabet)
 
     def restore(self, folder: Path | None) -> None:
         if folder is None:
             raise InputError("Give --results_dir: the folder of a trained model.")
-        self._features, self._alphabet = speech.load_settings(folder / STORED)
+        self._features, self._alphabet = load_settings(folder / STORED)
 
     def check_restored(self, model: Any) -> None:
         stored = (self._features.size, self._alphabet.size)

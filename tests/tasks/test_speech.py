@@ -11,6 +11,7 @@ from jobs import run_job
 import kerasperf as kp
 from kerasperf.cli import parsing
 from kerasperf.data import speech
+from kerasperf.data.speech.settings import save_settings
 from kerasperf.models import registry
 from kerasperf.tasks import presets, stored
 from kerasperf.tasks.optimization import create_optimizer
@@ -91,9 +92,7 @@ def test_predict_gives_each_file_a_line_and_then_names_the_broken_one(run, tmp_p
 
 
 def test_settings_from_another_run_are_refused(run, tmp_path):
-    speech.save_settings(
-        tmp_path / "speech.json", speech.Features.named("jasper"), speech.Alphabet()
-    )
+    save_settings(tmp_path / "speech.json", speech.Features.named("jasper"), speech.Alphabet())
     task = Speech(presets.reconfigure(run, "summary"))
     task.restore(tmp_path)
     with pytest.raises(kp.InputError, match="speech.json has 64 features and 29 classes"):

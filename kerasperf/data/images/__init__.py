@@ -10,22 +10,16 @@ from typing import TYPE_CHECKING
 from kerasperf.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from kerasperf.data.images.broken import Tally as Tally
-    from kerasperf.data.images.layout import ImageData as ImageData
     from kerasperf.data.images.layout import open_images as open_images
     from kerasperf.data.images.predict import images_to_predict as images_to_predict
-    from kerasperf.data.images.split import Batches as Batches
-    from kerasperf.data.images.split import ImageSplit as ImageSplit
     from kerasperf.data.images.synthetic import synthetic_images as synthetic_images
     from kerasperf.data.images.transform import ImageTransform as ImageTransform
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "broken": ["Tally"],
-        "layout": ["ImageData", "open_images"],
+        "layout": ["open_images"],
         "predict": ["images_to_predict"],
-        "split": ["Batches", "ImageSplit"],
         "synthetic": ["synthetic_images"],
         "transform": ["ImageTransform"],
     },

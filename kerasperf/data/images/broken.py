@@ -10,6 +10,11 @@ from kerasperf.runtime.notices import notice
 MAX_BROKEN_SHARE = 0.1
 
 
+def most_broken(examples: int) -> int:
+    """How many may be broken. A single one is too many only if there is no other."""
+    return min(max(1, int(MAX_BROKEN_SHARE * examples)), examples - 1)
+
+
 class BrokenImage(Exception):
     """One example cannot be used. The message is the cause, without the example's name."""
 
@@ -47,9 +52,8 @@ class BrokenLog:
             self.check_share(self._causes)
 
     def check_share(self, names: Collection[str]) -> None:
-        """Stops the run if `names` are too many. A single one is, only if there is no other."""
-        allowed = min(max(1, int(MAX_BROKEN_SHARE * self._examples)), self._examples - 1)
-        if len(names) > allowed:
+        """Stops the run if `names` are too many."""
+        if len(names) > most_broken(self._examples):
             self.stop(
                 f"at least {len(names):,} of its {self._examples:,} images cannot be read, and "
                 f"the limit is {MAX_BROKEN_SHARE:.0%}"

@@ -2,11 +2,10 @@
 
 from kerasperf.data.speech.alphabet import Alphabet
 from kerasperf.data.speech.augmentation import Augmentation
-from kerasperf.data.speech.batches import SpeechBatches, count_frames, synthetic_speech
+from kerasperf.data.speech.batches import SpeechBatches, synthetic_speech
 from kerasperf.data.speech.features import Features
 from kerasperf.data.speech.inference import clips_to_predict, evaluation_batches
 from kerasperf.data.speech.recordings import Recordings
-from kerasperf.data.speech.settings import load_settings, save_settings
 
 __all__ = [
     "Alphabet",
@@ -15,9 +14,6 @@ __all__ = [
     "Recordings",
     "SpeechBatches",
     "clips_to_predict",
-    "count_frames",
     "evaluation_batches",
-    "load_settings",
-    "save_settings",
     "synthetic_speech",
 ]

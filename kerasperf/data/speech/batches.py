@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from kerasperf.data.images.broken import MAX_BROKEN_SHARE
+from kerasperf.data.images.broken import MAX_BROKEN_SHARE, most_broken
+from kerasperf.data.place import place_in_job
 from kerasperf.data.speech.alphabet import PADDING, Alphabet
 from kerasperf.data.speech.audio import MAX_SECONDS
 from kerasperf.data.speech.augmentation import Augmentation
 from kerasperf.data.speech.features import Features
 from kerasperf.data.speech.recordings import Recordings
-from kerasperf.data.speech.schedule import Schedule, place_in_job
+from kerasperf.data.speech.schedule import Schedule
 from kerasperf.data.speech.transcripts import Transcripts
 from kerasperf.data.text.shapes import round_up
 from kerasperf.distribute import job
@@ -161,8 +162,7 @@ class SpeechBatches:
 
         The dataset can only raise `tf.errors.OpError`: call this on catching one.
         """
-        allowed = min(max(1, int(MAX_BROKEN_SHARE * self._planned)), self._planned - 1)
-        if len(causes := list(self._broken.values())) > allowed:
+        if len(causes := list(self._broken.values())) > most_broken(self._planned):
             raise InputError(
                 f"{self._recordings.name}: at least {len(causes):,} of {self._planned:,} clips "
                 f"cannot be decoded, and the limit is {MAX_BROKEN_SHARE:.0%}. The first was "

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kerasperf.data.place import place_in_job
 from kerasperf.data.speech import audio
 from kerasperf.data.speech.alphabet import Alphabet
 from kerasperf.data.speech.audio import MAX_SECONDS, BrokenAudio, Span
 from kerasperf.data.speech.batches import empty_batch
 from kerasperf.data.speech.features import Features
 from kerasperf.data.speech.recordings import Recordings
-from kerasperf.data.speech.schedule import FRAME_MULTIPLE, place_in_job
+from kerasperf.data.speech.schedule import FRAME_MULTIPLE
 from kerasperf.data.speech.transcripts import Transcripts
 from kerasperf.data.text.shapes import round_up
 from kerasperf.data.walking import files_below

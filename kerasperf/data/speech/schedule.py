@@ -5,18 +5,8 @@ import functools
 import numpy as np
 
 from kerasperf.data.text import shapes
-from kerasperf.distribute import job
-from kerasperf.runtime.errors import check_count
 
 FRAME_MULTIPLE = 16
-
-
-def place_in_job(rank: int | None, size: int | None) -> tuple[int, int]:
-    """The checked `rank` and `size`, which default to the job's."""
-    rank, size = job.rank() if rank is None else rank, job.size() if size is None else size
-    check_count("rank", rank, 0)
-    check_count("size", size, rank + 1)
-    return rank, size
 
 
 class Schedule:

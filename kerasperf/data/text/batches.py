@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from kerasperf.data.place import place_in_job
 from kerasperf.data.text.corpus import ParallelCorpus
 from kerasperf.data.text.shapes import MULTIPLE, Shape, group_by_shape, round_up
 from kerasperf.data.text.vocabulary import BOS, EOS, UNK
@@ -52,12 +53,9 @@ class TextBatches:
         rank: int | None = None,
         size: int | None = None,
     ) -> None:
-        self._rank = job.rank() if rank is None else rank
-        self._size = job.size() if size is None else size
         check_count("seed", seed, 0)
         check_count("accumulation_steps", accumulation_steps)
-        check_count("rank", self._rank, 0)
-        check_count("size", self._size, self._rank + 1)
+        self._rank, self._size = place_in_job(rank, size)
         longest = round_up(int(corpus.lengths.max()))
         batch_rows(longest, batch_tokens, batch_size)
         self._corpus = corpus

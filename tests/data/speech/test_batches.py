@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kerasperf.data import speech
+from kerasperf.data.speech.batches import count_frames
 from kerasperf.data.speech.schedule import Schedule
 from kerasperf.runtime.errors import InputError
 
@@ -116,7 +117,7 @@ def test_the_dataset_starts_at_any_step_without_reading_earlier_ones(clips, monk
         for part, wanted in zip(tf.nest.flatten(found), expected, strict=True):
             np.testing.assert_array_equal(part, wanted)
         real = expected[1].sum(), expected[0][..., 0].size, len(rows_of(expected))
-        assert speech.count_frames(found) == real
+        assert count_frames(found) == real
     assert min(asked) == first
 
 

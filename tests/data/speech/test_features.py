@@ -9,8 +9,9 @@ from audio_files import spoken
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasperf.data.speech import Alphabet, Augmentation, Features, load_settings, save_settings
+from kerasperf.data.speech import Alphabet, Augmentation, Features
 from kerasperf.data.speech.features import RECIPES
+from kerasperf.data.speech.settings import load_settings, save_settings
 from kerasperf.runtime.errors import InputError
 
 # It imports SciPy only for `mfcc`, and with SciPy installed Keras is slower to import.
