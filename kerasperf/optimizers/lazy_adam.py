@@ -72,41 +72,22 @@ class LazyAdam(LazyOptimizer):
         if self._is_lazy(variable) or self.amsgrad or not on_tensorflow():
             self._update(state, gradient, functools.partial(self._advanced, rate=rate))
         else:
-            self._update_fused(state, ops.cast(gradient, variable.dtype), rate)
+            from kerasperf.optimizers.fused import adam_step
 
-    def _powers(self, dtype: Any) -> list[Any]:
-        step = ops.cast(self.iterations + 1, dtype)
-        betas = (ops.convert_to_tensor(beta, dtype) for beta in (self.beta_1, self.beta_2))
-        return [ops.power(beta, step) for beta in betas]
+            adam_step(self)(ops.cast(gradient, variable.dtype), variable, rate)
 
     def _advanced(self, state: list[Any], gradient: Any, rate: Any) -> list[Any]:
         """The weights and moments after one step of Adam."""
         weights, momentum, velocity, *largest = state
-        power_1, power_2 = self._powers(gradient.dtype)
+        step = ops.cast(self.iterations + 1, gradient.dtype)
+        betas = (ops.convert_to_tensor(beta, gradient.dtype) for beta in (self.beta_1, self.beta_2))
+        power_1, power_2 = (ops.power(beta, step) for beta in betas)
         momentum = momentum + (gradient - momentum) * (1 - self.beta_1)
         velocity = velocity + (gradient * gradient - velocity) * (1 - self.beta_2)
         largest = [ops.maximum(so_far, velocity) for so_far in largest]
         divisor = ops.sqrt(largest[0] if largest else velocity) + self.epsilon
         rate = rate * ops.sqrt(1 - power_2) / (1 - power_1)
         return [weights - rate * momentum / divisor, momentum, velocity, *largest]
-
-    def _update_fused(self, state: list[Any], gradient: Any, rate: Any) -> None:
-        """Plain Adam in one kernel, which passes over memory once."""
-        import tensorflow as tf
-
-        power_1, power_2 = self._powers(gradient.dtype)
-        tf.raw_ops.ResourceApplyAdam(
-            var=state[0].handle,
-            m=state[1].handle,
-            v=state[2].handle,
-            beta1_power=power_1,
-            beta2_power=power_2,
-            lr=rate,
-            beta1=tf.constant(self.beta_1, gradient.dtype),
-            beta2=tf.constant(self.beta_2, gradient.dtype),
-            epsilon=tf.constant(self.epsilon, gradient.dtype),
-            grad=gradient,
-        )
 
     def get_config(self) -> dict[str, Any]:
         own = ("beta_1", "beta_2", "epsilon", "amsgrad", "decay")

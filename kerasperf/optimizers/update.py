@@ -10,6 +10,7 @@ import tensorflow as tf
 from kerasperf.distribute import job, replicas
 from kerasperf.distribute.exchange_rows import densify
 from kerasperf.optimizers import context
+from kerasperf.optimizers.fused import fused_steps
 from kerasperf.optimizers.guard import Guard
 from kerasperf.optimizers.scalers import Scaler
 from kerasperf.optimizers.state import State
@@ -195,10 +196,11 @@ class Update:
         finite = tf.math.is_finite(2 * tf.reduce_sum(squares))
 
         def apply() -> None:
-            self._optimizer.inner_optimizer.apply(
-                [dense.get(place) for place in gradients.places],
-                [state.trained[place] for place in gradients.places],
-            )
+            with fused_steps(inner := self._optimizer.inner_optimizer):
+                inner.apply(
+                    [dense.get(place) for place in gradients.places],
+                    [state.trained[place] for place in gradients.places],
+                )
             state.skipped_in_a_row.assign(0)
 
         def skip() -> None:
