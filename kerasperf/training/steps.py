@@ -12,6 +12,7 @@ from kerasperf.optimizers.distributed import DistributedOptimizer, update_of
 from kerasperf.optimizers.update import Gradients
 from kerasperf.optimizers.weighing import only_loss
 from kerasperf.runtime.notices import notice
+from kerasperf.training.one_trace import state_creator
 
 Logs = dict[str, Any]
 
@@ -22,6 +23,7 @@ class Steps:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._around_exchange = False
+        self._create_state = state_creator()
 
     def install(self) -> None:
         self._model.train_step = self.train_step
@@ -49,6 +51,13 @@ class Steps:
             model.jit_compile = compiled
 
     def train_step(self, data: Any) -> Logs:
+        model = self._model
+        if not (model.built and is_stock(model, "train_step")):
+            return self._train(data)
+        with tf.variable_creator_scope(self._create_state):
+            return self._train(data)
+
+    def _train(self, data: Any) -> Logs:
         if not self._around_exchange:
             return self._run("train_step", data)
         update = update_of(self._model.optimizer)
