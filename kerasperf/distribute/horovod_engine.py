@@ -21,8 +21,13 @@ from kerasperf.distribute.roll_call import listening_host, wait_for_port
 from kerasperf.runtime.errors import JobError
 from kerasperf.runtime.notices import notice
 
-# The watchdog decides when a rank is too late, so Horovod's own two limits are put out of reach.
-_DEFAULTS = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(7 * 24 * 3600), "HOROVOD_STALL_CHECK_DISABLE": "1"}
+_DEFAULTS = {
+    # The watchdog decides when a rank is too late, so Horovod's own limits are put out of reach.
+    "HOROVOD_GLOO_TIMEOUT_SECONDS": str(7 * 24 * 3600),
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
+    # Or calls that happen to be ready together would share a buffer, and round differently.
+    "HOROVOD_DISABLE_GROUP_FUSION": "1",
+}
 
 
 class HorovodEngine(GraphEngine):

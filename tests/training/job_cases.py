@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -17,16 +18,18 @@ import tensorflow as tf
 from keras import optimizers
 from toy import data, dense_model, embedding_model, fit, token_data
 
-from kerasperf.distribute import job
+from kerasperf.distribute import buckets, job
 from kerasperf.distribute.exchange import Exchange, Slot
 from kerasperf.models.transformer import Transformer
 
 GLOBAL_BATCH = 12
+in_waves = mock.patch.object(buckets, "WAVE_BYTES", 1)  # as a large model's gradients travel
 
 
 def adam():
     rate = optimizers.schedules.ExponentialDecay(0.05, 1, 0.8)
-    return optimizers.Adam(rate, epsilon=1e-3, global_clipnorm=0.5, use_ema=True, ema_momentum=0.5)
+    options = {"epsilon": 1e-3, "global_clipnorm": 0.5, "use_ema": True, "ema_momentum": 0.5}
+    return optimizers.Adam(rate, beta_2=1 - 2**-10, **options)  # float32 holds 1 - beta_2 exactly
 
 
 def sgd():
@@ -46,6 +49,7 @@ def train(model, arrays, micro_batches=1, **options):
 # Each worker starts from other weights, and no case has a callback to mend that.
 
 
+@in_waves
 def plain_compile():
     model = dense_model(seed=kp.rank())
     model.get_layer("first").trainable = False
@@ -60,6 +64,7 @@ def sparse(route, vocabulary=40, **options):
     return {**found, "report": model.optimizer.exchange_report()}
 
 
+@in_waves
 def sparse_dense():
     return sparse("dense")
 
@@ -72,10 +77,12 @@ def sparse_auto_small_table():
     return sparse("auto", vocabulary=4)
 
 
+@in_waves
 def xla_accumulating():
     return sparse("auto", jit_compile=True, accumulation_steps=2, loss_scale="dynamic")
 
 
+@in_waves
 def overflow_on_one_rank():
     x, y = data(36)
     x[GLOBAL_BATCH + 1] = np.inf  # rank 1's, in the second step
@@ -86,6 +93,7 @@ def overflow_on_one_rank():
     return {"weights": found["weights"], "scaling": scaling}
 
 
+@in_waves
 def unequal_batches():
     """Rank r has r + 1 examples in each step."""
     x, y = data(36)
@@ -160,6 +168,7 @@ def bfloat16():
     return mixed("mixed_bfloat16")
 
 
+@in_waves
 def compression_extremes():
     """Gradients whose sum would overflow float16, or that would flush to zero in it."""
     shapes = [(2**16,), (2**16,), (2**16,), (50, 2), (3,)]
