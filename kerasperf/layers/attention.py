@@ -9,8 +9,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.matmul import matmul, project
-from kerasperf.layers.transformer_dropout import CheapDropout
 
 # Below any score of float16 vectors, yet finite: a row with every key hidden stays finite.
 _HIDDEN = -1e30

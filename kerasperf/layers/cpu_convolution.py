@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasperf.layers import cpu_kernel_gradient, cpu_single_image, cpu_winograd, routes
+from kerasperf.layers import cpu_direct, cpu_toom_cook, cpu_winograd, routes
 from kerasperf.layers.wide_convolutions import WIDEST_QUICK_KERNEL
 
 Sizes = tuple[int, ...]
@@ -57,6 +57,8 @@ def _padding(same: bool) -> str:
 
 
 def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool) -> Any:
+    if strides == (1,) and cpu_toom_cook.pays(images, kernel):
+        return cpu_toom_cook.convolve(images, kernel, same)
     if len(strides) == 1:  # a sequence is an image of one row
         row, kernel = tf.expand_dims(images, 1), tf.expand_dims(kernel, 0)
         return tf.squeeze(_undilated(row, kernel, (1, *strides), same), 1)
@@ -70,8 +72,8 @@ def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool) -> Any:
     )
     if windows_pay or width > WIDEST_QUICK_KERNEL:
         padded = _pad_same(images, (height, width), strides) if same else images
-        return cpu_kernel_gradient.convolve(padded, kernel, strides)
-    return cpu_single_image.conv2d(images, kernel, strides, _padding(same))
+        return cpu_direct.convolve(padded, kernel, strides, "VALID", by_windows=True)
+    return cpu_direct.convolve(images, kernel, strides, _padding(same))
 
 
 def _sizes(images: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""A convolution whose kernel gradient is a matrix product of the input's windows.
+"""A convolution's kernel gradient, as a matrix product of the input's windows.
 
 oneDNN is quick at a convolution and at its input gradient. At the kernel gradient it is slower
 than a matrix product, and for a wide kernel it has only its reference loops.
@@ -10,32 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasperf.layers import cpu_single_image
-
 # The windows are as many times larger than the input as the kernel has taps, so they exist only
 # during the backward pass, and only this many bytes of them at a time.
 WINDOW_BYTES = 64 * 2**20
 
 
-def convolve(images: Any, kernel: Any, strides: Sequence[int]) -> Any:
-    """Convolves `images`, channels last, without padding."""
-    options = {"strides": [1, *strides, 1], "padding": "VALID"}
-
-    @tf.custom_gradient
-    def convolution(images: Any, kernel: Any) -> Any:
-        def backward(upstream: Any) -> Any:
-            upstream = tf.convert_to_tensor(upstream)
-            to_images = tf.raw_ops.Conv2DBackpropInput(
-                input_sizes=tf.shape(images), filter=kernel, out_backprop=upstream, **options
-            )
-            return to_images, _kernel_gradient(images, upstream, kernel.shape, strides)
-
-        return cpu_single_image.conv2d(images, kernel, strides, "VALID"), backward
-
-    return convolution(images, kernel)
-
-
-def _kernel_gradient(images: Any, upstream: Any, shape: Any, strides: Sequence[int]) -> Any:
+def from_windows(images: Any, upstream: Any, shape: Any, strides: Sequence[int]) -> Any:
+    """The gradient of a kernel of `shape`, for `images` with their channels last, not padded."""
     channels, filters = shape[2:]
     depth = math.prod(shape[:3])
     batch, height, width = tf.unstack(tf.shape(images)[:3])

@@ -5,6 +5,7 @@ Each 6x6 window and the kernel are carried to 36 points, multiplied there, and c
 product, so the gradients save as much as the forward pass does.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,18 @@ _OUTSIDE = 2**30
 _FEWEST_CHANNELS = 128
 
 
-def _evaluation(terms: int) -> np.ndarray:
-    """Carries the coefficients of a polynomial to its values at the points."""
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+def evaluation(points: Sequence[float], terms: int) -> np.ndarray:
+    """Carries the coefficients of a polynomial to its values at `points` and at infinity."""
+    return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
 
 _FROM_WINDOW, _FROM_KERNEL, _TO_TILE = (
     np.kron(one_axis, one_axis).astype(np.float32)
-    for one_axis in (np.linalg.inv(_evaluation(_WINDOW)).T, _evaluation(3), _evaluation(_TILE).T)
+    for one_axis in (
+        np.linalg.inv(evaluation(_POINTS, _WINDOW)).T,
+        evaluation(_POINTS, 3),
+        evaluation(_POINTS, _TILE).T,
+    )
 )
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from keras import ops
 
 from kerasperf.layers.attention import CrossAttention, KeysAndValues, SelfAttention
+from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.matmul import project, score_rows
-from kerasperf.layers.transformer_dropout import CheapDropout
 from kerasperf.layers.transformer_norm import LayerNorm
 
 

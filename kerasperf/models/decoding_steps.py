@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasperf.layers.transformer_tracing import trace_once
+from kerasperf.layers.tracing import trace_once
 from kerasperf.models.transformer import Transformer
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.recurrent import BidirectionalGRU
 from kerasperf.layers.speech import SpectrogramConvolution, rearrange
-from kerasperf.layers.transformer_dropout import CheapDropout
 from kerasperf.models.acoustic import STRIDE, AcousticModel, dense
 from kerasperf.runtime.errors import check_choice, check_count
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.speech import TimeConvolution
-from kerasperf.layers.transformer_dropout import CheapDropout
 from kerasperf.models.acoustic import STRIDE, AcousticModel
 
 

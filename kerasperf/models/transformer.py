@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 from kerasperf.layers.attention import KeysAndValues, causal_bias, padding_bias
+from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.transformer import BlockShape, DecoderBlock, EncoderBlock, TokenTable
-from kerasperf.layers.transformer_dropout import CheapDropout
 from kerasperf.layers.transformer_norm import LayerNorm
 from kerasperf.models.serving import SequenceModel
 from kerasperf.runtime.errors import InputError, check_choice, check_count

@@ -12,7 +12,7 @@ from kerasperf.data import speech
 from kerasperf.data.speech.batches import count_frames
 from kerasperf.data.speech.settings import load_settings, save_settings
 from kerasperf.distribute import job
-from kerasperf.layers.transformer_tracing import trace_once
+from kerasperf.layers.tracing import trace_once
 from kerasperf.models import ctc, registry
 from kerasperf.models.acoustic import STRIDE
 from kerasperf.runtime.errors import InputError, import_extra

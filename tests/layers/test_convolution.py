@@ -22,9 +22,21 @@ ROUTES = {
         "GatherV2",
     ),
     "wide": ({"filters": 5, "kernel_size": (2, 15), "padding": "same"}, (2, 4, 19, 3), "GatherV2"),
+    "toom_cook": (
+        {"filters": 257, "kernel_size": 11, "padding": "same"},
+        (3, 13, 259),
+        "UnsortedSegmentSum",
+    ),
     "direct": ({"filters": 5, "kernel_size": (3, 2)}, (3, 7, 9, 4), "Conv2DBackpropFilter"),
 }
 every_route = pytest.mark.parametrize("route", ROUTES)
+
+
+def pair(route, **options):
+    """The route's fast layer, and Keras's in float32."""
+    arguments, shape, _ = ROUTES[route]
+    fast, stock = (getattr(home, f"Conv{len(shape) - 2}D") for home in (layers, keras.layers))
+    return fast(**arguments, **options), stock(**arguments, **options | {"dtype": None})
 
 
 @every_route
@@ -40,9 +52,7 @@ every_route = pytest.mark.parametrize("route", ROUTES)
     ],
 )
 def test_each_route_matches_keras(assert_matches, route, precision, mode):
-    arguments, shape, _ = ROUTES[route]
-    fast = layers.Conv2D(**arguments, dtype=precision)
-    assert_matches(fast, keras.layers.Conv2D(**arguments), shape, mode)
+    assert_matches(*pair(route, dtype=precision), ROUTES[route][1], mode)
 
 
 @pytest.mark.parametrize("route", ["windows", "direct"])
@@ -62,18 +72,16 @@ def test_one_image_is_doubled_only_without_avx512(training_ops, use_device, unit
 
 @every_route
 def test_each_case_takes_its_route_on_a_cpu_and_none_on_a_gpu(training_ops, use_device, route):
-    arguments, shape, mark = ROUTES[route]
-    kinds = {op.type for op in training_ops(layers.Conv2D(**arguments), shape)}
+    _, shape, mark = ROUTES[route]
+    kinds = {op.type for op in training_ops(pair(route)[0], shape)}
     assert mark in kinds
     assert ("Conv2DBackpropFilter" in kinds) == (route == "direct")
 
     use_device("GPU", "float16")
+    keras.config.set_dtype_policy("mixed_float16")
     ours, stock = (
-        [
-            (op.type, [output.dtype for output in op.outputs])
-            for op in training_ops(kind(**arguments, dtype="mixed_float16"), shape)
-        ]
-        for kind in (layers.Conv2D, keras.layers.Conv2D)
+        [(op.type, [output.dtype for output in op.outputs]) for op in training_ops(layer, shape)]
+        for layer in pair(route)
     )
     assert ours == stock
 
@@ -81,17 +89,16 @@ def test_each_case_takes_its_route_on_a_cpu_and_none_on_a_gpu(training_ops, use_
 @every_route
 def test_bfloat16_is_widened_without_its_units(assert_matches, training_ops, use_device, route):
     use_device("CPU")
-    arguments, shape, mark = ROUTES[route]
-    ops = training_ops(layers.Conv2D(**arguments, dtype="mixed_bfloat16"), shape)
+    _, shape, mark = ROUTES[route]
+    ops = training_ops(pair(route, dtype="mixed_bfloat16")[0], shape)
     assert {op.outputs[0].dtype.name for op in ops if op.type == mark} - {"int32"} == {"float32"}
-    fast = layers.Conv2D(**arguments, dtype="mixed_bfloat16")
-    assert_matches(fast, keras.layers.Conv2D(**arguments), shape)
+    assert_matches(*pair(route, dtype="mixed_bfloat16"), shape)
 
 
 @every_route
 @pytest.mark.parametrize("place", ["nowhere", "output", "input gradient", "kernel gradient"])
 def test_float16_overflows_where_it_would_on_a_gpu(route, place):
-    arguments, shape, _ = ROUTES[route]
+    shape = ROUTES[route][1]
     x, kernel, upstream = {
         "nowhere": (1, 1, 1),
         "output": (300, 300, 1e-3),
@@ -99,7 +106,7 @@ def test_float16_overflows_where_it_would_on_a_gpu(route, place):
         "kernel gradient": (300, 1e-3, 300),
     }[place]
     initializer = keras.initializers.Constant(kernel)
-    layer = layers.Conv2D(**arguments, kernel_initializer=initializer, dtype="mixed_float16")
+    layer, _ = pair(route, kernel_initializer=initializer, dtype="mixed_float16")
     layer.build(shape)
 
     @tf.function(autograph=False)
@@ -118,11 +125,9 @@ def test_float16_overflows_where_it_would_on_a_gpu(route, place):
 
 @every_route
 def test_second_derivatives_match_keras(route):
-    arguments, shape, _ = ROUTES[route]
-    x = tf.constant(np.random.default_rng(0).standard_normal(shape, "float32"))
+    x = tf.constant(np.random.default_rng(0).standard_normal(ROUTES[route][1], "float32"))
     found = []
-    for kind in (layers.Conv2D, keras.layers.Conv2D):
-        layer = kind(**arguments, kernel_initializer=keras.initializers.GlorotNormal(seed=1))
+    for layer in pair(route, kernel_initializer=keras.initializers.GlorotNormal(seed=1)):
         with tf.GradientTape() as outer:
             with tf.GradientTape() as inner:
                 inner.watch(x)
@@ -155,6 +160,31 @@ def test_conv1d_matches_keras(assert_matches, width, length, step, padding, mode
     arguments = {"padding": padding, "activation": "leaky_relu", **step}
     fast, stock = layers.Conv1D(4, width, **arguments), keras.layers.Conv1D(4, width, **arguments)
     assert_matches(fast, stock, (2, length, 3), mode)
+
+
+@given(
+    width=st.integers(9, 21),
+    more=st.integers(0, 8),
+    batch=st.integers(1, 2),
+    padding=st.sampled_from(["same", "valid", "causal"]),
+    dilation=st.sampled_from([1, 1, 2]),
+    mode=st.sampled_from(["eager", "eager", "dynamic"]),
+)
+def test_toom_cook_at_any_size(assert_matches, width, more, batch, padding, dilation, mode):
+    """Against NumPy's windows: Keras's own layer would run oneDNN's reference loops."""
+
+    class Windows(keras.layers.Conv1D):
+        def call(self, x):
+            span = dilation * (width - 1)
+            before = {"same": span // 2, "valid": 0, "causal": span}[padding]
+            x = tf.pad(x, [[0, 0], [before, (span - before) * (padding != "valid")], [0, 0]])
+            frames = np.lib.stride_tricks.sliding_window_view(np.arange(x.shape[1]), span + 1)
+            return tf.tensordot(tf.gather(x, frames[:, ::dilation], axis=1), self.kernel.value, 2)
+
+    arguments = {"padding": padding, "dilation_rate": dilation, "use_bias": False}
+    length = 1 + more + dilation * (width - 1) * (padding == "valid")
+    fast, plain = (kind(256, width, **arguments) for kind in (layers.Conv1D, Windows))
+    assert_matches(fast, plain, (batch, length, 256), mode)
 
 
 @pytest.mark.parametrize(

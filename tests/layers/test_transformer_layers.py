@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from kerasperf.layers.attention import SelfAttention, padding_bias
-from kerasperf.layers.transformer_dropout import CheapDropout
+from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.transformer_norm import LayerNorm
 
 
