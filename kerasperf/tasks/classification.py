@@ -75,7 +75,7 @@ class Classification(Task):
             self._batch_size,
             seed=config.seed,
             mixup=config.mixup,
-            start_step=first_step,
+            first_step=first_step,
             **self._share(),
         )
         return TrainingData(batches.dataset, batches.steps_per_epoch, identity=identity)

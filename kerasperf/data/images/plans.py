@@ -28,7 +28,7 @@ def steps_per_epoch(examples: int, global_batch: int) -> int:
 
 @graph_only
 def shuffled(
-    indices: np.ndarray, batch_size: int, *, seed: int, rank: int, size: int, start_step: int
+    indices: np.ndarray, batch_size: int, *, seed: int, rank: int, size: int, first_step: int
 ) -> tf.data.Dataset:
     """Endless plans, each a function of the seed and its step.
 
@@ -56,8 +56,8 @@ def shuffled(
         )
         return Plan(batch, Draws.from_bits(bits[own]))
 
-    epochs = tf.data.Dataset.range(start_step // steps, _FOR_EVER)
-    return epochs.flat_map(epoch_batches).skip(start_step % steps).enumerate(start_step).map(plan)
+    epochs = tf.data.Dataset.range(first_step // steps, _FOR_EVER)
+    return epochs.flat_map(epoch_batches).skip(first_step % steps).enumerate(first_step).map(plan)
 
 
 @graph_only

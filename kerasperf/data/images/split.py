@@ -15,6 +15,7 @@ from kerasperf.data.images.broken import BrokenImage, BrokenLog, Tally
 from kerasperf.data.images.source import Source
 from kerasperf.data.images.transform import DTYPES, ImageTransform
 from kerasperf.data.images.views import View
+from kerasperf.data.place import place_in_job
 from kerasperf.runtime.errors import InputError, check_choice, check_count
 
 # So many broken images in a row, drawn at random, show that far more than the limit are broken.
@@ -79,11 +80,11 @@ class ImageSplit:
         batch_size: int,
         *,
         seed: int,
-        rank: int = 0,
-        size: int = 1,
+        rank: int | None = None,
+        size: int | None = None,
         mixup: float = 0.0,
         dtype: str = "float32",
-        start_step: int = 0,
+        first_step: int = 0,
     ) -> Batches:
         """Endless full batches, shuffled afresh each epoch. A stand-in replaces a broken image.
 
@@ -92,15 +93,16 @@ class ImageSplit:
             batch_size: Images a step on this worker.
             seed: With the step, it decides the order and the augmentation. Give every worker
                 the same one.
-            rank: Which of the `size` workers this is.
+            rank: Which of the `size` workers this is. Both default to the job's.
             size: How many workers share each global batch.
             mixup: Above 0, each image is blended with another by a weight from
                 Beta(mixup, mixup), and the labels are float32 of shape [batch_size, classes].
             dtype: That of the images.
-            start_step: The step to begin at. Nothing before it is read.
+            first_step: The step to begin at. Nothing before it is read.
         """
-        _check_arguments(batch_size, rank, size, dtype)
-        check_count("start_step", start_step, minimum=0)
+        _check_arguments(batch_size, dtype)
+        rank, size = place_in_job(rank, size)
+        check_count("first_step", first_step, minimum=0)
         check_count("seed", seed, minimum=0)
         if not 0 <= mixup < math.inf:
             raise InputError(f"`mixup` must be a number of at least 0. Received: {mixup!r}.")
@@ -125,11 +127,11 @@ class ImageSplit:
             return tf.cast(images, dtype), labels
 
         planned = plans.shuffled(
-            self._planned, batch_size, seed=seed, rank=rank, size=size, start_step=start_step
+            self._planned, batch_size, seed=seed, rank=rank, size=size, first_step=first_step
         )
         batches = loader.load(planned, batch_size, self._source, view, rescue)
         endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-        batches = batches.enumerate(start_step).apply(endless)
+        batches = batches.enumerate(first_step).apply(endless)
         steps = plans.steps_per_epoch(len(self._planned), batch_size * size)
         return Batches(deliver(batches, label), steps)
 
@@ -138,15 +140,16 @@ class ImageSplit:
         transform: ImageTransform,
         batch_size: int,
         *,
-        rank: int = 0,
-        size: int = 1,
+        rank: int | None = None,
+        size: int | None = None,
         dtype: str = "float32",
     ) -> Batches:
         """This worker's share of one pass, in which each readable image comes once.
 
         The last batch may be short, as is one that held a broken image. None is empty.
         """
-        _check_arguments(batch_size, rank, size, dtype)
+        _check_arguments(batch_size, dtype)
+        rank, size = place_in_job(rank, size)
         view = View(transform, training=False, dtype=dtype)
         own = self._planned[rank::size]
 
@@ -184,12 +187,8 @@ class ImageSplit:
         return None, loader.STOPPED if self._log.stop_reason else loader.SKIPPED
 
 
-def _check_arguments(batch_size: int, rank: int, size: int, dtype: str) -> None:
+def _check_arguments(batch_size: int, dtype: str) -> None:
     check_count("batch_size", batch_size)
-    check_count("size", size)
-    check_count("rank", rank, minimum=0)
-    if rank >= size:
-        raise InputError(f"`rank` must be below `size`, which is {size}. Received: {rank}.")
     check_choice("dtype", dtype, DTYPES)
 
 

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from kerasperf.data.images import plans
 
 
-def take(count, examples, batch_size, seed=0, rank=0, size=1, start_step=0):
+def take(count, examples, batch_size, seed=0, rank=0, size=1, first_step=0):
     """Of shape [steps, batch, 7]: each image's index, then all that is drawn for it."""
     dataset = plans.shuffled(
-        np.arange(examples), batch_size, seed=seed, rank=rank, size=size, start_step=start_step
+        np.arange(examples), batch_size, seed=seed, rank=rank, size=size, first_step=first_step
     )
     return np.stack([np.column_stack([p.indices, *p.draws]) for p in dataset.take(count)])
 
@@ -40,4 +40,4 @@ def test_each_epoch_and_seed_is_a_new_full_shuffle():
 
 
 def test_starts_at_any_step():
-    np.testing.assert_array_equal(take(5, 13, 4, start_step=7), take(12, 13, 4)[7:])
+    np.testing.assert_array_equal(take(5, 13, 4, first_step=7), take(12, 13, 4)[7:])

@@ -176,7 +176,7 @@ def test_mixup_blends_images_and_labels_alike_and_resumes(numbered, raw):
     reference = np.random.default_rng(0).beta(0.2, 0.2, 100_000)
     assert weights.mean() == pytest.approx(0.5, abs=0.06)
     assert weights.var() == pytest.approx(reference.var(), abs=0.015)
-    resumed = arrays(split.for_training(transform, 300, start_step=2, **options), 1)
+    resumed = arrays(split.for_training(transform, 300, first_step=2, **options), 1)
     np.testing.assert_array_equal(resumed[0], images[600:])
     np.testing.assert_array_equal(resumed[1], labels[600:])
 
