@@ -23,6 +23,7 @@ from kerasperf.distribute.supervisor import die_with_parent, stop_signals
 TURNS = 20
 TAKES_TURNS = "KERASPERF_TAKES_TURNS"  # in the environment of a child that should
 _POLL_SECONDS = 0.01
+_START_SHARE = 0.75  # of the time to a deadline
 
 
 class Child:
@@ -92,7 +93,10 @@ def run_in_turns(
         patience: The seconds that a child may take to start, over all turns, and to finish.
         deadline: The `time.monotonic()` at which all are killed.
     """
-    _wait_for(children, min(time.monotonic() + patience, deadline))
+    start = time.monotonic()
+    if len(children) > 2:  # one that is slow to start must leave the others time for their turns
+        _wait_for(children, start + min(patience, _START_SHARE * (deadline - start)), spare=2)
+    _wait_for(children, min(start + patience, deadline))
     left = dict.fromkeys(children, patience)
     for turn in range(TURNS):
         for child in children[:: -1 if turn % 2 else 1]:  # so that a steady drift favours none
@@ -121,9 +125,12 @@ def exiting_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _wait_for(children: Sequence[Child], deadline: float) -> None:
+def _wait_for(children: Sequence[Child], deadline: float, spare: int = 0) -> None:
+    """Kills those that run past the deadline, unless that would leave fewer than `spare`."""
     while running := [child for child in children if child.is_running()]:
         if time.monotonic() > deadline:
+            if sum(child.code is None for child in children) - len(running) < spare:
+                return
             for child in running:
                 child.timed_out = True
                 child.end()

@@ -98,7 +98,8 @@ class Search:
         while new := _new_moves(moves, best, tried):
             reserved = min(_PLANNED_PAIRS * self._expected(2), most_reserved)
             room = sum(self._expected(n + 2) < self._left() - reserved for n in range(most))
-            if not (heat := new[:room]):
+            # What a group costs is only guessed until one has run, so the first is small.
+            if not (heat := new[: min(room, len(tried))]):
                 break
             tried += [{**best, **move} for move in heat]
             moves = [move for move in moves if move not in heat]
@@ -156,7 +157,8 @@ class Search:
 
     def _run(self, group: Sequence[Settings], deadline: float) -> list[Trial]:
         started = self._clock()
-        sized = [{**settings, **self._length_for(settings)} for settings in group]
+        length = self._length_for(group)
+        sized = [{**settings, **length} for settings in group]
         trials = self._measure(sized, self._patience, deadline)
         self._trials += len(group)
         if not any(trial.failure for trial in trials):  # a hang says nothing of the next group
@@ -164,9 +166,10 @@ class Search:
             self._seconds[len(group)] = min(took, self._seconds.get(len(group), took))
         return trials
 
-    def _length_for(self, settings: Settings) -> Settings:
-        flags = {**self._given, **settings}
-        call = math.lcm(flags.get("steps_per_execution", 1), flags.get("accumulation_steps", 1))
+    def _length_for(self, group: Sequence[Settings]) -> Settings:
+        """One for all, so that they time the same batches."""
+        names = ("steps_per_execution", "accumulation_steps")
+        call = math.lcm(*({**self._given, **own}.get(name, 1) for own in group for name in names))
         warmup = _WARMUP_CALLS * call
         return {
             "warmup_steps": warmup,

@@ -72,6 +72,14 @@ def test_a_hang_is_killed_with_its_children_and_costs_the_others_nothing(started
     assert [trial.failure for trial in ended] == [None, trials.TIMED_OUT] and len(started()) == 3
 
 
+def test_one_that_is_slow_to_start_leaves_the_others_time_for_their_turns(tmp_path):
+    taker = [sys.executable, "-c", TAKER, str(children.TURNS), str(tmp_path / "order"), "A"]
+    commands = [taker, ["sleep", "600"], taker]
+    group = [children.Child.start(command, tmp_path / "log", {}) for command in commands]
+    children.run_in_turns(group, deadline=time.monotonic() + 16)
+    assert [child.timed_out for child in group] == [False, True, False]
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_frozen_trial_ends_with_its_parent(started, tmp_path, number):
     program = (

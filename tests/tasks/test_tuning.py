@@ -32,6 +32,7 @@ class Machine:
         self.now, self.seen, self.random = 0.0, [], np.random.default_rng(seed)
 
     def measure(self, group, patience, deadline):
+        assert len({(settings["warmup_steps"], settings["steps"]) for settings in group}) == 1
         drift, ended = self.random.uniform(0.7, 1), []
         for flags in ({**self.given, **settings} for settings in group):
             self.seen.append(flags)
