@@ -37,7 +37,7 @@ def slow_input(facts: Facts) -> Finding | None:
         f"with {busy:.1f} of {cores} cores busy"
     )
     # More threads make the work no less, so the step gets no shorter than all of it on all cores.
-    spare = min(share + taken, 1 - ratio(worker["cpu"], worker["seconds"]) / (_FULL_LOAD * cores))
+    spare = min(share + taken, _spare_share(worker, cores))
     if _BLOCKED_CORES <= busy <= _MOST_CORES * cores and spare >= SMALL_SHARE:
         return _few_data_threads(facts, evidence, spare)
     advice = _CHEAPER_INPUT
@@ -51,6 +51,10 @@ def slow_input(facts: Facts) -> Finding | None:
         )
     title = "The step waits for input"
     return Finding("slow_input", title, f"{evidence}.", *advice, lost=share + taken)
+
+
+def _spare_share(worker: Sums, cores: int) -> float:
+    return 1 - ratio(worker["cpu"], worker["seconds"]) / (_FULL_LOAD * cores)
 
 
 def _input_matters(facts: Facts, share: float) -> bool:
@@ -150,12 +154,23 @@ def slow_rank(facts: Facts) -> Finding | None:
         evidence = f"{waiting} rank {rank}, which itself waits {duration(least * step)}."
         advice = f"Check rank {rank} for {check}."
         title = f"Rank {rank} holds the others up"
-        return Finding("slow_rank", title, evidence, advice, advice, share - least)
+        lost = min(share - least, _spare_with_all_at_work(facts))
+        return Finding("slow_rank", title, evidence, advice, advice, lost)
     if facts.speed["bottleneck"] != "straggler":  # some of this is the noise of any job
         return None
     advice = f"Give the workers batches of equal cost, and check each for {check}."
     title = "The workers wait for each other"
     return Finding("slow_rank", title, f"{waiting} the slowest worker.", advice, advice, share)
+
+
+def _spare_with_all_at_work(facts: Facts) -> float:
+    """The share of the step that a worker's own cores could spare.
+
+    A worker borrows the cores of those that wait, so its compute time flatters it.
+    """
+    spare = max(_spare_share(sums, facts.machine.cores) for sums in facts.workers)
+    # Cores that are never idle may be spinning in MPI, which says nothing of the work.
+    return spare if facts.machine.computes_on_cpu and spare >= SMALL_SHARE else 1.0
 
 
 RULES = (slow_input, slow_exchange, slow_rank)

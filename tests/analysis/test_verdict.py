@@ -125,11 +125,21 @@ def test_the_exchange_is_blamed_on_gathering_only_if_dense_would_be_smaller():
 
 
 def test_a_slow_rank_is_named_unless_the_ranks_take_turns():
-    finding = only_finding("slow_rank", {"straggler": 0.5}, {"straggler": 0.5}, {})
+    waiting = {"straggler": 0.5, "cpu": 6}
+    finding = only_finding("slow_rank", waiting, waiting, {})
     assert "Rank 2" in finding["title"]
     assert finding["expected_samples_per_second"] == pytest.approx(60)
     finding = only_finding("slow_rank", {"straggler": 0.3}, {"straggler": 0.25})
     assert "Rank" not in finding["title"]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "machine", "seconds"), [(0.7 * 0.9 * 16, CPU, 0.7), (16, CPU, 0.5), (10, GPU, 0.5)]
+)
+def test_without_the_slow_rank_each_has_only_its_own_cores(cpu, machine, seconds):
+    workers = {"straggler": 0.5, "cpu": cpu}, {"cpu": cpu}
+    finding = only_finding("slow_rank", *workers, machine=machine)
+    assert finding["expected_samples_per_second"] == pytest.approx(20 / seconds)
 
 
 def test_findings_come_in_the_order_of_their_cost_to_the_whole_run():
