@@ -10,13 +10,13 @@ ResNet50's gradients against Horovod's bare grouped allreduce of the same tensor
 
 import functools
 import statistics
-import time
 import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import presenting
+import turns
 from absl import app, flags
 
 import kerasperf as kp
@@ -31,25 +31,9 @@ Row = tuple[str, float, float, str]  # what, seconds with it, seconds without, t
 
 
 def in_turn(*actions: Callable[[], Any], rounds: int) -> list[float]:
-    """The median seconds of each action, after two untimed calls."""
-    seconds: list[list[float]] = [[] for _ in actions]
-    for _ in range(rounds + 2):
-        for action, times in zip(actions, seconds, strict=True):
-            start = time.perf_counter()
-            action()
-            times.append(time.perf_counter() - start)
-    return [statistics.median(times[2:]) for times in seconds]
-
-
-def with_fresh_gradients(model: Any, use: Callable[[list[Any]], Any]) -> Callable[[], Any]:
-    """Like a backward pass, it makes new tensors each time, which `use` may overwrite."""
-    import tensorflow as tf
-
-    def run(value: Any) -> Any:
-        return use([tf.fill(weight.shape, value) for weight in model.trainable_weights])
-
-    traced = tf.function(run, autograph=False)
-    return lambda: traced(tf.constant(1e-3))
+    """The median seconds of each action."""
+    seconds = turns.seconds_in_turns(dict(enumerate(actions)), rounds)
+    return [statistics.median(times) for times in seconds.values()]
 
 
 def exchange() -> list[Row]:
@@ -62,11 +46,11 @@ def exchange() -> list[Row]:
     slots = [Slot(weight.path, spec_of(weight), False) for weight in model.trainable_weights]
     average = Exchange(job.engine(), "timed", slots)
     ours, bare, making = in_turn(
-        with_fresh_gradients(model, lambda gradients: average(gradients, 1, 1, 1)),
-        with_fresh_gradients(
+        turns.with_fresh_gradients(model, lambda gradients: average(gradients, 1, 1, 1)),
+        turns.with_fresh_gradients(
             model, lambda gradients: hvd.grouped_allreduce(gradients, name="bare")
         ),
-        with_fresh_gradients(model, lambda gradients: gradients),
+        turns.with_fresh_gradients(model, lambda gradients: gradients),
         rounds=ROUNDS.value,
     )
     ours, bare = ours - making, bare - making
@@ -88,7 +72,7 @@ def wrapper() -> list[Row]:
             super().__init__()
             self.resnet = model
             self.compile(optimizer)
-            self.run = with_fresh_gradients(model, self.update)
+            self.run = turns.with_fresh_gradients(model, self.update)
 
         def update(self, gradients: list[Any]) -> None:
             self.optimizer.scale_loss(1.0)

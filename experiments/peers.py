@@ -1,29 +1,29 @@
 """How fast is a kerasperf training step beside stock Keras's and PyTorch's?
 
-    python experiments/peers.py --models=resnet50 --precision=float32,mixed_float16 --rounds=3
+    python experiments/peers.py --models=resnet50 --precision=float32,mixed_float16
+    python experiments/peers.py --models=MobileNetV2 --precision=float32    # with kp.accelerate
 
-Every run is a process of its own, and the order of the peers turns round from one round to the
-next, so that a machine whose speed drifts favours none of them. KERAS_BACKEND=jax runs both Keras
-peers on JAX.
+Each peer is a process of its own; peers_turns.py says how they share the machine. `ours is` is the
+median of the steps' own ratios. `of peak` counts the operations of plain products and convolutions,
+so a route that needs fewer can pass 100%. KERAS_BACKEND=jax runs both Keras peers on JAX.
 """
 
 import dataclasses
+import functools
 import json
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import peers_turns
 import presenting
+import turns
 from absl import app, flags
+from peers_turns import Run
 from peers_workloads import WORKLOADS, Trace, Trial
 
-from kerasperf.runtime import allocator, cores, devices, memory
+from kerasperf.runtime import allocator, cores, devices
 from kerasperf.runtime.errors import InputError, check_choice
 from kerasperf.runtime.precision import PRECISIONS
 
@@ -33,8 +33,7 @@ PEERS = (_OURS, "keras", "pytorch", "keras_xla", "pytorch_allocator", "pytorch_c
 _MODELS = flags.DEFINE_list("models", ["resnet50"], f"Of {', '.join(WORKLOADS)}.")
 _PEERS = flags.DEFINE_list("peers", list(PEERS[:3]), f"Of {', '.join(PEERS)}.")
 _PRECISION = flags.DEFINE_list("precision", ["float32", "mixed_float16"], "Precisions to run.")
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "Runs of each peer.", lower_bound=1)
-_STEPS = flags.DEFINE_integer("steps", 6, "Timed steps of a run.", lower_bound=1)
+_STEPS = flags.DEFINE_integer("steps", 7, "Timed steps of each peer.", lower_bound=1)
 _WARMUP = flags.DEFINE_integer("warmup_steps", 2, "Untimed steps before them.", lower_bound=1)
 _BATCH = flags.DEFINE_integer("batch_size", None, "Default: the model's.", lower_bound=1)
 _SIZE = flags.DEFINE_integer("size", None, "Pixels a side, tokens or frames.", lower_bound=8)
@@ -44,10 +43,10 @@ Contender = tuple[str, str, str]  # model, precision, peer
 
 
 def _trial(model: str, precision: str) -> Trial:
-    usual, steps = WORKLOADS[model], _WARMUP.value + _STEPS.value
-    return Trial(
-        model, precision, _BATCH.value or usual.batch_size, _SIZE.value or usual.size, steps
-    )
+    usual, warmup = WORKLOADS[model], _WARMUP.value
+    sizes = _BATCH.value or usual.batch_size, _SIZE.value or usual.size
+    takes_turns = not devices.has_nvidia_driver()
+    return Trial(model, precision, *sizes, warmup + _STEPS.value, warmup, takes_turns)
 
 
 def _train(peer: str, trial: Trial) -> Trace:
@@ -65,22 +64,10 @@ def _train(peer: str, trial: Trial) -> Trace:
     return peers_keras.train_stock(trial, jit_compile=peer == "keras_xla" or "auto")
 
 
-def _run_apart(model: str, precision: str, peer: str) -> dict[str, Any]:
-    """The measurements of one process. Its first step counts from its start."""
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "run.json")
-        own = [f"--models={model}", f"--precision={precision}", f"--peers={peer}"]
-        command = [sys.executable, *sys.argv, *own, f"--report_to={report}"]
-        start = time.time()
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{peer} failed on {model} in {precision}:\n{done.stderr[-3000:]}")
-        found = json.loads(report.read_text())
-    if not np.isfinite(found["losses"]).all():
-        sys.exit(f"{peer}'s loss on {model} in {precision} is not finite: its speed means nothing.")
-    step = float(np.median(np.diff(found["step_ends"][_WARMUP.value - 1 :])))
-    rate = _trial(model, precision).batch_size / step
-    return {**found, "rate": rate, "first": found["step_ends"][0] - start}
+def _command(contender: Contender, report: Path) -> list[str]:
+    model, precision, peer = contender
+    own = [f"--models={model}", f"--precision={precision}", f"--peers={peer}"]
+    return [sys.executable, *sys.argv, *own, f"--report_to={report}"]
 
 
 def _contenders() -> list[Contender]:
@@ -95,29 +82,38 @@ def _contenders() -> list[Contender]:
         for model in _MODELS.value
         for precision in _PRECISION.value
         for peer in _PEERS.value
-        if waits or (precision, peer) != ("mixed_float16", "pytorch")
+        if (waits or (precision, peer) != ("mixed_float16", "pytorch"))
+        and (WORKLOADS[model].in_zoo or not peer.startswith("pytorch"))
     ]
 
 
-def _rows(results: dict[Contender, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+@functools.cache
+def _flops_of_sample(model: str) -> float:
+    """PyTorch counts them, so they are 0 for a model that it does not build."""
+    if not WORKLOADS[model].in_zoo:
+        return 0
     import peers_torch
 
-    flops = {model: peers_torch.flops_of_step(_trial(model, "float32")) for model in _MODELS.value}
-    rates = {key: sorted(run["rate"] for run in runs) for key, runs in results.items()}
+    trial = _trial(model, "float32")
+    return peers_torch.flops_of_step(trial) / trial.batch_size
+
+
+def _rows(model: str, results: dict[Contender, Run], peak: float | None) -> list[dict[str, Any]]:
     rows = []
-    for (model, precision, peer), runs in results.items():
-        own, ours = rates[model, precision, peer], rates.get((model, precision, _OURS))
-        rate = statistics.median(own)
+    for (_, precision, peer), run in results.items():
+        ours = results.get((model, precision, _OURS)) if peer != _OURS else None
+        rates = turns.rate_cells("samples/s", _trial(model, precision).batch_size, run.seconds)
+        flops = _flops_of_sample(model) * rates["samples/s"] or None
         rows.append(
             {
                 "workload": f"{model}, {precision}",
                 "peer": peer,
-                "samples/s": rate,
-                "range": f"{own[0]:.4g}-{own[-1]:.4g}",
-                "ours is": statistics.median(ours) / rate if ours and peer != _OURS else None,
-                "TFLOP/s": flops[model] * rate / _trial(model, precision).batch_size / 1e12,
-                "peak GB": max(run["peak_gpu_bytes"] or run["peak_bytes"] for run in runs) / 1e9,
-                "first step s": statistics.median(run["first"] for run in runs),
+                **rates,
+                "ours is": ours and turns.speed_ratio(ours.seconds, run.seconds),
+                "GFLOP/s": flops and flops / 1e9,
+                "of peak": flops and peak and flops / peak,
+                "peak GB": (run.trace.peak_bytes or 0) / 1e9,
+                "first step s": run.first_step_seconds,
             }
         )
     return rows
@@ -128,28 +124,27 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"Only flags are taken. Received: {argv[1:]}.", exitcode=2)
     if _REPORT_TO.value:
         trace = _train(_PEERS.value[0], _trial(_MODELS.value[0], _PRECISION.value[0]))
-        found = {**dataclasses.asdict(trace), "peak_bytes": memory.peak_host_bytes()}
-        Path(_REPORT_TO.value).write_text(json.dumps(found))
+        Path(_REPORT_TO.value).write_text(json.dumps(dataclasses.asdict(trace)))
         return
     try:
         contenders = _contenders()
     except InputError as error:
         raise app.UsageError(str(error), exitcode=2) from error
-    results: dict[Contender, list[dict[str, Any]]] = {key: [] for key in contenders}
-    for number in range(_ROUNDS.value):
-        for key in contenders[:: -1 if number % 2 else 1]:
-            results[key].append(run := _run_apart(*key))
-            print(f"round {number + 1}: {', '.join(key)}: {run['rate']:.4g}/s", file=sys.stderr)
+    rows, setups = [], set()
     for model in _MODELS.value:
-        sizes = {key[2]: runs[0]["parameters"] for key, runs in results.items() if key[0] == model}
+        own = [contender for contender in contenders if contender[0] == model]
+        commands = {contender: functools.partial(_command, contender) for contender in own}
+        results, peak = peers_turns.race(commands, _trial(model, "float32"))
+        sizes = {peer: run.trace.parameters for (*_, peer), run in results.items()}
         if len(set(sizes.values())) > 1:
             sys.exit(f"The peers' {model} differ. Their parameters: {sizes}.")
+        rows += _rows(model, results, peak)
+        setups |= {f"{run.trace.framework}, {run.trace.device}" for run in results.values()}
 
-    setups = {f"{run['framework']}, {run['device']}" for runs in results.values() for run in runs}
     title = f"{'; '.join(sorted(setups))}; {cores.usable_cores()} cores"
-    rows = _rows(results)
-    presenting.table(title, rows, {"ours is": ".2f", "peak GB": ".2f", "first step s": ".0f"})
-    presenting.plot("Training steps", rows, x="workload", y="TFLOP/s", series="peer")
+    formats = {"ours is": ".2f", "of peak": ".0%", "peak GB": ".2f", "first step s": ".0f"}
+    presenting.table(title, rows, formats)
+    presenting.plot("Training steps", rows, x="workload", y="samples/s", series="peer")
 
 
 if __name__ == "__main__":

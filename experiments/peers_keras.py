@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import itertools
-import time
 from typing import Any
 
 import numpy as np
@@ -14,32 +13,49 @@ from kerasperf.runtime import devices, memory
 
 def train_kerasperf(trial: Trial) -> Trace:
     kp.init(precision=trial.precision)
+    return _fit(build_kerasperf(trial), trial)
+
+
+def build_kerasperf(trial: Trial) -> Any:
     import keras
 
-    family = trial.workload.family
-    model = kp.models.create(
-        trial.model, **({"image_size": trial.size} if family == "resnet" else {})
-    )
-    if family == "resnet":
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    if trial.workload.in_zoo:
+        model, loss = _zoo_model(trial)
     else:
-        loss = kp.models.CTCLoss() if family == "speech" else kp.models.TokenCrossentropy(SMOOTHING)
+        stock, loss = _stock_model(trial)
+        model = kp.accelerate(stock)
     if keras.config.backend() == "tensorflow":
         kp.compile(model, _optimizer(trial), loss)
     else:
         model.compile(_optimizer(trial), loss)
-    return _fit(model, trial)
+    return model
 
 
 def train_stock(trial: Trial, jit_compile: bool | str = "auto") -> Trace:
     import keras
-    import peers_keras_models
 
     keras.config.set_dtype_policy(trial.precision)
-    build = getattr(peers_keras_models, trial.workload.family)
-    model, loss = build(trial.size, **trial.workload.shape)
+    model, loss = _stock_model(trial)
     model.compile(_optimizer(trial), loss, jit_compile=jit_compile)
     return _fit(model, trial)
+
+
+def _zoo_model(trial: Trial) -> tuple[Any, Any]:
+    import keras
+
+    family = trial.workload.family
+    if family == "resnet":
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        return kp.models.create(trial.model, image_size=trial.size), loss
+    loss = kp.models.CTCLoss() if family == "speech" else kp.models.TokenCrossentropy(SMOOTHING)
+    return kp.models.create(trial.model), loss
+
+
+def _stock_model(trial: Trial) -> tuple[Any, Any]:
+    import peers_keras_models
+
+    build = getattr(peers_keras_models, trial.workload.family)
+    return build(trial.size, **trial.workload.shape)
 
 
 def _optimizer(trial: Trial) -> Any:
@@ -61,8 +77,7 @@ def _fit(model: Any, trial: Trial) -> Trace:
     )
 
     def record(_: int, logs: dict[str, float]) -> None:
-        trace.losses.append(float(logs["loss"]))
-        trace.step_ends.append(time.time())
+        trace.end_step(float(logs["loss"]), trial)
 
     if backend == "tensorflow":
         import tensorflow as tf
@@ -78,5 +93,5 @@ def _fit(model: Any, trial: Trial) -> Trace:
         shuffle=False,
         verbose=0,
     )
-    trace.peak_gpu_bytes = memory.peak_gpu_bytes()
+    trace.peak_bytes = memory.peak_gpu_bytes() or memory.peak_host_bytes()
     return trace

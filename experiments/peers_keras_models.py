@@ -34,6 +34,12 @@ def resnet(size: int, depths: Sequence[int]) -> tuple[Any, Any]:
     return keras.Model(images, logits), loss
 
 
+def application(size: int, name: str) -> tuple[Any, Any]:
+    options = {"weights": None, "input_shape": (size, size, 3), "classifier_activation": None}
+    model = getattr(keras.applications, name)(**options)
+    return model, keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
 def transformer(size: int, width: int, dropout: float) -> tuple[Any, Any]:
     start = keras.initializers.RandomNormal(stddev=width**-0.5)
     table = layers.ReversibleEmbedding(sizes.VOCABULARY, width, embeddings_initializer=start)

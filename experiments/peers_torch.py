@@ -1,6 +1,5 @@
 """The PyTorch peers of peers.py: the workloads in `torch.nn`, and their training loop."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from kerasperf.runtime import devices
+from kerasperf.runtime import devices, memory
 
 
 def train(trial: Trial, compiled: bool = False) -> Trace:
@@ -44,9 +43,8 @@ def train(trial: Trial, compiled: bool = False) -> Trace:
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
-        trace.losses.append(loss.item())
-        trace.step_ends.append(time.time())
-    trace.peak_gpu_bytes = torch.cuda.max_memory_allocated() if on_gpu else None
+        trace.end_step(loss.item(), trial)
+    trace.peak_bytes = torch.cuda.max_memory_allocated() if on_gpu else memory.peak_host_bytes()
     return trace
 
 

@@ -1,10 +1,13 @@
 """What peers.py asks of every peer: the architectures, their batches and their optimizers."""
 
 import dataclasses
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from kerasperf.tasks import children
 
 LEARNING_RATE, MOMENTUM = 1e-4, 0.9
 CLASSES, VOCABULARY, SMOOTHING, LETTERS, MELS = 1000, 32768, 0.1, 29, 64
@@ -14,13 +17,14 @@ SPEECH_GROUPS = ((11, 256, 0.2), (13, 384, 0.2), (17, 512, 0.2), (21, 640, 0.3),
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A model of the zoo, as a peer must build it.
+    """A model, as a peer must build it.
 
     Attributes:
         family: Names the function that builds it in each peer's module.
         batch_size, size: The defaults. A size is pixels a side, tokens a side or frames.
         optimizer: "SGD", with momentum, or "Adam".
         shape: The arguments of that function.
+        in_zoo: If False, kerasperf takes stock Keras's model, through `kp.accelerate`.
     """
 
     family: str
@@ -28,6 +32,7 @@ class Workload:
     size: int
     optimizer: str
     shape: Mapping[str, Any]
+    in_zoo: bool = True
 
 
 WORKLOADS = {
@@ -37,6 +42,13 @@ WORKLOADS = {
     "transformer_big": Workload("transformer", 16, 32, "Adam", {"width": 1024, "dropout": 0.3}),
     "wave2letter_plus": Workload("speech", 4, 256, "SGD", {"jasper": False}),
     "jasper10x5": Workload("speech", 4, 256, "SGD", {"jasper": True}),
+    "ResNet50": Workload("application", 16, 224, "SGD", {"name": "ResNet50"}, False),
+    "MobileNetV2": Workload("application", 16, 224, "SGD", {"name": "MobileNetV2"}, False),
+    "EfficientNetB0": Workload("application", 16, 224, "SGD", {"name": "EfficientNetB0"}, False),
+    "stock_conv1d": Workload("speech", 4, 256, "SGD", {"jasper": False}, False),
+    "stock_attention": Workload(
+        "transformer", 16, 32, "Adam", {"width": 512, "dropout": 0.1}, False
+    ),
 }
 
 
@@ -49,6 +61,8 @@ class Trial:
     batch_size: int
     size: int
     steps: int
+    warmup_steps: int = 1
+    takes_turns: bool = False
 
     @property
     def workload(self) -> Workload:
@@ -57,7 +71,7 @@ class Trial:
     def batch(self) -> tuple[Any, np.ndarray]:
         """The inputs and the labels of every step. No example is padded."""
         random, rows, size = np.random.default_rng(0), self.batch_size, self.size
-        if self.workload.family == "resnet":
+        if self.workload.family in ("resnet", "application"):
             images = random.standard_normal((rows, size, size, 3), np.float32)
             return images, random.integers(CLASSES, size=rows, dtype=np.int32)
         if self.workload.family == "transformer":
@@ -70,14 +84,23 @@ class Trial:
 
 @dataclasses.dataclass
 class Trace:
-    """What it did: the clock (`time.time`) and the loss after each step, and what it ran on."""
+    """What it did and ran on. `peak_bytes` is its memory, on the GPU if there is one."""
 
     parameters: int
     framework: str
     device: str
-    peak_gpu_bytes: int | None = None
-    step_ends: list[float] = dataclasses.field(default_factory=list)
+    peak_bytes: int | None = None
+    starts: list[float] = dataclasses.field(default_factory=list)  # of the steps after the first
+    ends: list[float] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)
+
+    def end_step(self, loss: float, trial: Trial) -> None:
+        """Notes the time, and waits for this process's next turn if it takes turns."""
+        self.losses.append(loss)
+        self.ends.append(time.time())
+        if trial.takes_turns and len(self.ends) >= trial.warmup_steps:
+            children.end_turn()
+        self.starts.append(time.time())
 
 
 def position_signal(length: int, width: int) -> np.ndarray:

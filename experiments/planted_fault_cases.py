@@ -5,18 +5,16 @@ the fault differs between the two, and the cure is what the verdict advises. Fau
 the step, so that they weigh alike on any machine.
 """
 
-import contextlib
 import itertools
 import math
-import socket
 import statistics
-import subprocess
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import local_jobs
 import numpy as np
 import tensorflow as tf
 
@@ -27,6 +25,7 @@ Fit = Callable[[bool], dict[str, Any]]
 
 BATCH_SIZE, LENGTH, WIDTH = 16, 128, 192
 STEPS = 36
+BURST = "128kb"  # less than a step's gradients
 
 
 def sequence_model(*first: Any, jit_compile: bool = False) -> Any:
@@ -62,22 +61,6 @@ def sleeping(x: Any, seconds: Callable[[], float]) -> Any:
 
     with tf.control_dependencies([tf.numpy_function(sleep, [], tf.int64)]):
         return tf.identity(x)
-
-
-@contextlib.contextmanager
-def link(rate: str | None) -> Iterator[None]:
-    """Limits the loopback of the private namespace in which planted_faults.py starts the jobs."""
-    if rate is None or kp.rank() > 0:
-        yield
-        return
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        raise SystemExit("This is not a private network namespace. Run planted_faults.py.")
-    limit = ["tbf", "rate", rate, "burst", "128kb", "latency", "1s"]
-    subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
 
 
 def healthy() -> Fit:
@@ -152,7 +135,7 @@ def slow_link() -> Fit:
     rate = f"{bits / (2 * step_seconds(model)):.0f}bit"
 
     def run(faulty: bool) -> dict[str, Any]:
-        with link(rate if faulty else None):
+        with local_jobs.link(rate if faulty else None, BURST):
             return fit(model, data, 24)
 
     return run
@@ -183,7 +166,7 @@ def gathered_embeddings() -> Fit:
         kp.compile(models[route], keras.optimizers.SGD(1e-3), "mse", sparse=route)
 
     def run(faulty: bool) -> dict[str, Any]:
-        with link("200mbit"):
+        with local_jobs.link("200mbit", BURST):
             return fit(models["gather" if faulty else "auto"], data, 12)
 
     return run

@@ -4,28 +4,25 @@
     python experiments/planted_faults.py --cases=slow_input --runs=1 --show
 
 A run is a `fit` with the fault, between two with the cure, so that a drifting machine slows both
-alike. It exits with 1 if a cause is missed, a prediction is off by more than 20%, the healthy run
-gets advice, or a cured run is still given the cause. A cure may lay bare the next bottleneck.
+alike. If those two differ by over 10%, the rate after the cure is not known, and the run is made
+again; every attempt must name the cause. It exits with 1 if a cause is missed, a prediction is off
+by more than 20%, the healthy run gets advice, or a cured run is still given the cause. A cure may
+lay bare the next bottleneck.
 
-It needs two idle cores. The jobs run in a private network namespace, whose loopback is their link:
-that takes Linux, iproute2's `tc`, and root or user namespaces.
+It needs two idle cores, and what local_jobs.py needs to limit a link.
 """
 
-import json
-import shutil
 import statistics
-import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+import local_jobs
 import presenting
 from absl import app, flags
 
 import kerasperf as kp
 from kerasperf.analysis import verdict_text
-from kerasperf.distribute import isolation, launcher
+from kerasperf.distribute import job
 from kerasperf.runtime import cores
 
 # The cause that should be named, with its workers. The cases stand in planted_fault_cases.py.
@@ -33,13 +30,12 @@ WORKERS = {
     **dict.fromkeys(("healthy", "slow_input", "few_data_threads", "retracing", "evaluation"), 1),
     **{"slow_link": 2, "slow_rank": 2, "gathered_embeddings": 4},
 }
-TOLERANCE = 0.2
+TOLERANCE, DRIFT, ATTEMPTS = 0.2, 0.1, 4
 
 CASES = flags.DEFINE_list("cases", list(WORKERS), "The faults to plant.")
 RUNS = flags.DEFINE_integer("runs", 3, "Runs of each fault.", lower_bound=1)
 SHOW = flags.DEFINE_bool("show", False, "Print each verdict.")
 ENGINE = flags.DEFINE_string("engine", "auto", "As for kp.init.")
-OUTPUT = flags.DEFINE_string("worker_output", None, "Set in the workers, for their results.")
 flags.register_validator(
     CASES, lambda cases: set(cases) <= set(WORKERS), f"The cases are {', '.join(WORKERS)}."
 )
@@ -53,9 +49,15 @@ def measure(name: str) -> list[dict[str, Any]]:
     fit(False)  # traces the step
     cured, rows = [fit(False)], []
     for _ in range(RUNS.value):
-        faulty = fit(True)
-        cured.append(fit(False))
-        rows.append(row_of(name, faulty, cured[-2:]))
+        named: list[str] = []
+        while len(named) < ATTEMPTS:
+            faulty = fit(True)
+            cured.append(fit(False))
+            row = row_of(name, faulty, cured[-2:])
+            named.append(row["named"])
+            if name == "healthy" or job.engine().gather_objects(row["drift"], "drift")[0] <= DRIFT:
+                break
+        rows.append(row | {"named": ", ".join(dict.fromkeys(named)), "attempts": len(named)})
         for summary in (faulty, cured[-1]) if SHOW.value and kp.rank() == 0 else ():
             print(verdict_text.render(summary, "library"), end="\n\n", flush=True)
     return rows
@@ -65,7 +67,8 @@ def row_of(name: str, faulty: dict[str, Any], cured: list[dict[str, Any]]) -> di
     verdict = faulty["verdict"]
     # Compiling and evaluating lie outside the steady steps, so only the overall rate feels them.
     rate = f"{'overall_' if name in ('retracing', 'evaluation') else ''}samples_per_second"
-    after = statistics.mean(summary[rate] for summary in cured)
+    slower, faster = sorted(summary[rate] for summary in cured)
+    after = (slower + faster) / 2
     predicted = verdict["expected_samples_per_second"]
     return {
         "planted": name,
@@ -74,6 +77,7 @@ def row_of(name: str, faulty: dict[str, Any], cured: list[dict[str, Any]]) -> di
         "predicted": predicted,
         "after the cure": None if name == "healthy" else after,
         "error": predicted and predicted / after - 1,
+        "drift": faster / slower - 1,
         "advice after the cure": cured[-1]["verdict"]["cause"],
     }
 
@@ -91,28 +95,21 @@ def run_jobs() -> list[dict[str, Any]]:
     if cores.usable_cores() < 2:
         raise SystemExit("This needs two cores.")
     sizes = sorted({WORKERS[name] for name in CASES.value})
-    if sizes[-1] > 1 and not (shutil.which("tc") and isolation.isolate()):
-        raise SystemExit("The cases with several workers need tc and a network namespace.")
-    rows = []
-    with tempfile.NamedTemporaryFile() as output:
-        command = [sys.executable, *sys.argv, f"--worker_output={output.name}"]
-        for workers in sizes:
-            if launcher.launch(command, workers, engine=ENGINE.value):
-                raise SystemExit(f"The job of {workers} workers failed.")
-            rows += json.loads(Path(output.name).read_text())
-    return rows
+    if sizes[-1] > 1:
+        local_jobs.enter_private_network()
+    return [row for workers in sizes for row in local_jobs.run(workers, engine=ENGINE.value)]
 
 
 def main(_: Sequence[str]) -> int:
-    if OUTPUT.value:
+    if local_jobs.is_worker():
         kp.init("float32")
-        rows = [row for name in CASES.value if WORKERS[name] == kp.size() for row in measure(name)]
-        if kp.rank() == 0:
-            Path(OUTPUT.value).write_text(json.dumps(rows))
+        own = [name for name in CASES.value if WORKERS[name] == kp.size()]
+        local_jobs.hand_back([row for name in own for row in measure(name)])
         return 0
     rows = run_jobs()
     rates = ("samples/s", "predicted", "after the cure")
-    presenting.table("Planted faults", rows, {"error": "+.0%", **dict.fromkeys(rates, ".0f")})
+    formats = {"error": "+.0%", "drift": ".0%", **dict.fromkeys(rates, ".0f")}
+    presenting.table("Planted faults", rows, formats)
     print(f"{sum(map(is_right, rows))} of {len(rows)} runs are right.")
     bars = [
         {"fault": name, "rate": rate, "speed-up": statistics.mean(gains)}

@@ -7,27 +7,19 @@ A case is `table:ROWS`, an 8192 x 512 embedding of which each worker looks up RO
 `MODEL:SHARING` for a Transformer. The route `raw` is the baseline: it gathers a sparse gradient's
 rows as they come, repeats and all, as Horovod does by default.
 
-The workers share one rate-limited loopback in a private network namespace. That needs Linux,
-iproute2's `tc`, and root or user namespaces.
+The workers share one rate-limited link; local_jobs.py says what that needs.
 """
 
-import json
-import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+import local_jobs
+import presenting
 from absl import app, flags
-from rich.console import Console
-from rich.table import Table
 
 import kerasperf as kp
-from kerasperf.distribute import isolation, job, launcher
-from kerasperf.runtime.errors import import_extra
+from kerasperf.distribute import job
 
 CASES = flags.DEFINE_list("cases", "table:14336,table:256", "What to train.")
 WORKERS = flags.DEFINE_list("workers", "1,2,4,8", "The sizes of job to run.")
@@ -36,8 +28,6 @@ RATE = flags.DEFINE_string("rate", "4gbit", "The link's rate, as tc writes it; e
 ENGINE = flags.DEFINE_string("engine", "auto", "As for kp.init.")
 STEPS = flags.DEFINE_integer("steps", 3, "Timed steps in a round.", lower_bound=1)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Times that the routes take turns.", lower_bound=1)
-PLOT = flags.DEFINE_string("plot", None, "An image file to draw the step times in.")
-OUTPUT = flags.DEFINE_string("worker_output", None, "Set in the workers, for their results.")
 
 TABLE, BATCH_SIZE, LENGTH = (8192, 512), 16, 32
 
@@ -118,63 +108,42 @@ def measure(case: str) -> list[dict[str, Any]]:
     return rows
 
 
-def limit_link() -> None:
-    if not shutil.which("tc") or not isolation.isolate():
-        raise SystemExit("Limiting the link needs tc and a network namespace. Try --rate=.")
-    limit = ["tbf", "rate", RATE.value, "burst", "1mb", "latency", "200ms"]
-    subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
-
-
-def show(rows: list[dict[str, Any]]) -> None:
-    columns = ["route", "workers", "global batch", "s/step", "objects/s", "samples/s"]
-    for case in CASES.value:
-        table = Table(*columns, "efficiency", "MB/step", title=f"{case}, link {RATE.value}")
-        own = [row for row in rows if row["case"] == case]
-        alone = next((row["seconds"] for row in own if row["workers"] == 1), None)
-        for row in own:
-            batch, seconds = BATCH_SIZE * row["workers"], row["seconds"]
-            rates = f"{row['objects'] / seconds:.0f}", f"{batch / seconds:.1f}"
-            route = row["route"] if row["workers"] > 1 else ""
-            efficiency = "" if alone is None else f"{alone / seconds:.0%}"
-            cells = route, str(row["workers"]), str(batch), f"{seconds:.3f}", *rates
-            table.add_row(*cells, efficiency, f"{row['bytes'] / 1e6:.2f}")
-        Console(width=110).print(table)
-
-
-def plot(pyplot: Any, rows: list[dict[str, Any]]) -> None:
-    count = len(CASES.value)
-    _, axes = pyplot.subplots(1, count, figsize=(5 * count, 4), squeeze=False, layout="tight")
-    for case, chart in zip(CASES.value, axes[0], strict=True):
-        for route in ROUTES.value:
-            own = [
-                r for r in rows if r["case"] == case and (r["route"] == route or r["workers"] == 1)
-            ]
-            chart.plot([r["workers"] for r in own], [r["seconds"] for r in own], "o-", label=route)
-        chart.set(title=case, xlabel="workers", ylabel="seconds a step", yscale="log")
-        chart.legend()
-    pyplot.savefig(PLOT.value)
+def show(found: list[dict[str, Any]]) -> None:
+    alone = {row["case"]: row["seconds"] for row in found if row["workers"] == 1}
+    rows = [
+        {
+            "case": row["case"],
+            "route": row["route"] if row["workers"] > 1 else None,
+            "workers": row["workers"],
+            "global batch": BATCH_SIZE * row["workers"],
+            "s/step": row["seconds"],
+            "objects/s": row["objects"] / row["seconds"],
+            "samples/s": BATCH_SIZE * row["workers"] / row["seconds"],
+            "efficiency": alone[row["case"]] / row["seconds"] if alone else None,
+            "MB/step": row["bytes"] / 1e6,
+        }
+        for row in sorted(found, key=lambda row: row["case"])
+    ]
+    title = f"Scaling over a link of {RATE.value or 'any rate'}"
+    presenting.table(title, rows, {"objects/s": ".0f", "efficiency": ".0%", "MB/step": ".2f"})
+    lines = [
+        {**row, "line": f"{row['case']}, {route}"}
+        for row in rows
+        for route in ([row["route"]] if row["route"] else ROUTES.value)
+    ]
+    presenting.plot(title, lines, "workers", "s/step", series="line", log=["s/step"])
 
 
 def main(_: Sequence[str]) -> None:
-    if OUTPUT.value:
+    if local_jobs.is_worker():
         kp.init("float32")
-        rows = [row for case in CASES.value for row in measure(case)]
-        if kp.rank() == 0:
-            Path(OUTPUT.value).write_text(json.dumps(rows))
+        local_jobs.hand_back([row for case in CASES.value for row in measure(case)])
         return
     if RATE.value:
-        limit_link()
-    pyplot = import_extra("matplotlib.pyplot", "report", "--plot") if PLOT.value else None
-    rows = []
-    with tempfile.NamedTemporaryFile() as output:
-        command = [sys.executable, *sys.argv, f"--worker_output={output.name}"]
-        for workers in map(int, WORKERS.value):
-            if launcher.launch(command, workers, engine=ENGINE.value, isolate=not RATE.value):
-                raise SystemExit(f"The job of {workers} workers failed.")
-            rows += json.loads(Path(output.name).read_text())
-    show(rows)
-    if pyplot:
-        plot(pyplot, rows)
+        local_jobs.enter_private_network()
+    options = {"engine": ENGINE.value, "isolate": not RATE.value}
+    with local_jobs.link(RATE.value):
+        show([row for size in WORKERS.value for row in local_jobs.run(int(size), **options)])
 
 
 if __name__ == "__main__":

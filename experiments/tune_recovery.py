@@ -20,7 +20,7 @@ from kerasperf.cli import benchmark_command
 from kerasperf.cli.main import main as kerasperf
 from kerasperf.tasks import trials
 
-TIME_BUDGET = flags.DEFINE_float("time_budget", 180, "Seconds for tune.")
+TIME_BUDGET = flags.DEFINE_float("time_budget", 300, "Seconds for tune.")
 ROUNDS = flags.DEFINE_integer("rounds", 2, "Runs of each setting at the end.", lower_bound=1)
 STEPS = flags.DEFINE_integer("steps", 80, "Timed steps of those runs.", lower_bound=1)
 

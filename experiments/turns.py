@@ -49,5 +49,16 @@ def training_step(model: Any, dataset: Any) -> Callable[[], float]:
     """A call that trains the compiled `model` on the next batch, and waits for the device."""
     model.make_train_function()
     step, batches = model.train_function, iter(dataset)
-    step(batches)  # the first builds the optimizer, and the second traces again
+    step(batches)
     return lambda: float(step(batches)["loss"])
+
+
+def with_fresh_gradients(model: Any, use: Callable[[list[Any]], Any]) -> Callable[[], Any]:
+    """Like a backward pass, it makes new tensors each time, which `use` may overwrite."""
+    import tensorflow as tf
+
+    def run(value: Any) -> Any:
+        return use([tf.fill(weight.shape, value) for weight in model.trainable_weights])
+
+    traced = tf.function(run, autograph=False)
+    return lambda: traced(tf.constant(1e-3))
