@@ -8,11 +8,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerasperf.cli import commands, output, parsing
-from kerasperf.runtime.errors import InputError, JobError, NonFiniteGradientsError, suggestion
+from kerasperf.runtime.errors import (
+    BAD_INPUT,
+    FAILED,
+    INTERRUPTED,
+    InputError,
+    JobError,
+    NonFiniteGradientsError,
+    suggestion,
+)
 from kerasperf.runtime.notices import printable
 from kerasperf.runtime.version import VERSION
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _HELP = ("--help", "-h", "-help", "--helpfull", "--helpshort")
 
 

@@ -16,11 +16,10 @@ from pathlib import Path
 from kerasperf.distribute import supervisor, variables
 from kerasperf.runtime.cores import cores_per_worker
 from kerasperf.runtime.devices import has_nvidia_driver
-from kerasperf.runtime.errors import InputError, check_choice, check_count
+from kerasperf.runtime.errors import BAD_INPUT, InputError, check_choice, check_count
 from kerasperf.runtime.notices import notice
 
 MOST_WORKERS = 256
-_BAD_INPUT = 2
 _SUPERVISE = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from kerasperf.distribute.supervisor import main; sys.exit(main(*sys.argv[2:]))"
@@ -79,7 +78,7 @@ def launch(
         if restart:
             notice(f"starting the job again (restart {restart} of {max_restarts}).")
         code, was_signalled = _supervise(plan)
-        if code in (0, _BAD_INPUT) or was_signalled:
+        if code in (0, BAD_INPUT) or was_signalled:
             break
     return code
 

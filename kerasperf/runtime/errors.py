@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from types import ModuleType
 
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130  # exit codes
+
 
 class InputError(ValueError):
     """A bad argument, flag or file. The command line prints it alone and exits with 2."""

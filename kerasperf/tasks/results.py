@@ -1,4 +1,4 @@
-"""Finds and claims a results folder, and puts a run's summary together. Imports no TensorFlow."""
+"""Finds and claims a results folder. Imports no TensorFlow."""
 
 import contextlib
 import dataclasses
@@ -6,20 +6,15 @@ import datetime
 import hashlib
 import json
 import os
-import platform
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis import record
 from kerasperf.callbacks.checkpoint_files import LOCK, CheckpointFiles, changes, claimed
-from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
-from kerasperf.runtime import settings
 from kerasperf.runtime.errors import InputError, JobError
 from kerasperf.runtime.files import locked
-from kerasperf.runtime.version import VERSION
 from kerasperf.tasks.config import PATHS, RunConfig
 
 # In a summary, between the saving of the model and the end of its evaluation.
@@ -134,44 +129,6 @@ def writing_to(folder: Path) -> Iterator[None]:
             f"{folder}: cannot write results there: {cause}. Put that right, and run the same "
             "command again."
         ) from error
-
-
-def open_model(path: Path) -> Any:
-    """A run's model, without its optimizer."""
-    from kerasperf.training.saving import load_model
-
-    try:
-        return load_model(path, compile=False)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        cause = str(error).splitlines()[0][:200]
-        raise InputError(f"{path}: the model cannot be loaded: {cause}") from error
-
-
-def describe(config: RunConfig, model: Any) -> dict[str, Any]:
-    """The part of a summary that says what ran, and where."""
-    import keras
-    import tensorflow as tf
-
-    chosen = settings.current()
-    return {
-        "model": config.model,
-        "precision": config.precision,
-        "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
-        "workers": job.size(),
-        "engine": job.engine().name,
-        "config": dataclasses.asdict(config),
-        "environment": {
-            "kerasperf": VERSION,
-            "keras": keras.__version__,
-            "tensorflow": tf.__version__,
-            "python": platform.python_version(),
-            "platform": platform.platform(),
-            **(dataclasses.asdict(chosen) if chosen else {}),
-            "xla": bool(model.jit_compile),
-        },
-    }
 
 
 def _holds_a_run(folder: Path, sign: str) -> InputError:

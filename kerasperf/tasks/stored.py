@@ -9,10 +9,10 @@ from kerasperf.analysis.speed import without_nan
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
-from kerasperf.tasks import results
 from kerasperf.tasks import task as tasks
 from kerasperf.tasks.config import PATHS, RunConfig
 from kerasperf.tasks.training import compile_model, explained_errors
+from kerasperf.training.saving import open_model
 
 
 def evaluate(config: RunConfig, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def open_run(config: RunConfig) -> tuple[tasks.Task, Any]:
     if not path.exists():
         raise InputError(f"{path} does not exist. `train` saves a model; `benchmark` does not.")
     task.restore(path.parent)
-    model = results.open_model(path)
+    model = open_model(path)
     task.check_restored(model)
     return task, model
 

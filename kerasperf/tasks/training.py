@@ -23,10 +23,12 @@ from kerasperf.tasks import course as courses
 from kerasperf.tasks import results
 from kerasperf.tasks import task as tasks
 from kerasperf.tasks.config import PATHS, RunConfig
+from kerasperf.tasks.description import describe
 from kerasperf.tasks.optimization import create_optimizer, optimizer_class
 from kerasperf.tasks.progress import Progress
 from kerasperf.training.compilation import compile
 from kerasperf.training.job_callbacks import share_weights
+from kerasperf.training.saving import open_model
 
 Summary = dict[str, Any]
 
@@ -136,7 +138,7 @@ def _trained_model(task: tasks.Task) -> Any:
     """The model of a run that was stopped in its evaluation."""
     notice(f"the model in {task.config.results_dir} is trained; only its evaluation is left.")
     model, path = task.create_model(), Path(str(task.config.results_dir), record.MODEL)
-    from_first(lambda: model.set_weights(results.open_model(path).get_weights()))
+    from_first(lambda: model.set_weights(open_model(path).get_weights()))
     share_weights(model)
     compile_model(task, model, "sgd")
     return model
@@ -183,7 +185,7 @@ def _fit(task: tasks.Task, extra: Sequence[Any], *, in_epochs: bool) -> tuple[An
     if throughput.summary["skipped_steps"] * config.accumulation_steps >= steps:
         notice("every update was skipped, as its gradients were not finite: nothing was learnt.")
     summary = {
-        **results.describe(config, model),
+        **describe(config, model),
         "data": "real" if task.has_real_data else "synthetic",
         "data_identity": results.brief(data.identity),
         "objects": task.objects,

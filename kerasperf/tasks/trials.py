@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kerasperf.analysis import record
 from kerasperf.analysis.runs import Run
-from kerasperf.runtime.errors import InputError, JobError
+from kerasperf.runtime.errors import BAD_INPUT, InputError, JobError
 from kerasperf.tasks import children
 
 BENCHMARK: Sequence[str] = (sys.executable, "-m", "kerasperf", "benchmark")
@@ -20,7 +20,6 @@ OUT_OF_MEMORY, TIMED_OUT = "ran out of memory", "was stopped for taking too long
 _MEMORY_WORDS = re.compile(r"out of memory|MemoryError|bad_alloc|ResourceExhausted", re.I)
 _ERROR = "kerasperf: error: "
 _LOG_BYTES = 1 << 16
-_BAD_INPUT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +96,7 @@ def _outcome(child: children.Child, folder: Path, log: Path) -> Trial:
         text = file.read().decode(errors="replace").strip()
     message = text.rpartition(_ERROR if _ERROR in text else "\n")[2]
     unfinished = Run(folder, {})
-    if child.code == _BAD_INPUT and _ERROR in text:
+    if child.code == BAD_INPUT and _ERROR in text:
         return Trial(unfinished, message, is_bad_input=True)
     if child.timed_out:
         return Trial(unfinished, TIMED_OUT)

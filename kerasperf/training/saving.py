@@ -59,3 +59,14 @@ def _register_classes() -> None:
             except ModuleNotFoundError as error:
                 if error.name != "tensorflow":
                     raise
+
+
+def open_model(path: Path) -> Any:
+    """A run's model, without its optimizer."""
+    try:
+        return load_model(path, compile=False)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        cause = str(error).splitlines()[0][:200]
+        raise InputError(f"{path}: the model cannot be loaded: {cause}") from error
