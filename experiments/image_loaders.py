@@ -24,7 +24,7 @@ STEPS = flags.DEFINE_integer("steps", 30, "Timed batches in a turn.", lower_boun
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns of each.", lower_bound=1)
 
 
-def stock(transform: Any, crops: bool) -> Any:
+def stock(transform: Any, threads: int, crops: bool) -> Any:
     import keras
     import tensorflow as tf
 
@@ -53,7 +53,10 @@ def stock(transform: Any, crops: bool) -> Any:
     data = keras.utils.image_dataset_from_directory(
         Path(DATA_DIR.value, "train"), batch_size=None, image_size=(side, side), verbose=False
     )
-    return data.repeat().batch(batch).map(prepare, tf.data.AUTOTUNE).prefetch(2)
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = threads  # as ours has
+    data = data.repeat().batch(batch).map(prepare, tf.data.AUTOTUNE).prefetch(2)
+    return data.with_options(options)
 
 
 def main(_: Sequence[str]) -> None:
@@ -63,8 +66,8 @@ def main(_: Sequence[str]) -> None:
     assert split is not None
     data = {
         "kerasperf": split.for_training(transform, BATCH_SIZE.value, seed=0).dataset,
-        "Keras": stock(transform, crops=True),
-        "Keras, no crop": stock(transform, crops=False),
+        "Keras": stock(transform, threads, crops=True),
+        "Keras, no crop": stock(transform, threads, crops=False),
     }
     work = {name: iter(dataset).get_next for name, dataset in data.items()}
     lead_in = 2 * turns.buffered_batches(threads)  # Keras's shuffle holds images too

@@ -114,6 +114,7 @@ def _rows(model: str, results: dict[Contender, Run], peak: float | None) -> list
                 "of peak": flops and peak and flops / peak,
                 "peak GB": (run.trace.peak_bytes or 0) / 1e9,
                 "first step s": run.first_step_seconds,
+                "skipped": run.trace.skipped,
             }
         )
     return rows
@@ -130,7 +131,7 @@ def main(argv: Sequence[str]) -> None:
         contenders = _contenders()
     except InputError as error:
         raise app.UsageError(str(error), exitcode=2) from error
-    rows, setups = [], set()
+    rows = []
     for model in _MODELS.value:
         own = [contender for contender in contenders if contender[0] == model]
         commands = {contender: functools.partial(_command, contender) for contender in own}
@@ -138,12 +139,11 @@ def main(argv: Sequence[str]) -> None:
         sizes = {peer: run.trace.parameters for (*_, peer), run in results.items()}
         if len(set(sizes.values())) > 1:
             sys.exit(f"The peers' {model} differ. Their parameters: {sizes}.")
-        rows += _rows(model, results, peak)
-        setups |= {f"{run.trace.framework}, {run.trace.device}" for run in results.values()}
-
-    title = f"{'; '.join(sorted(setups))}; {cores.usable_cores()} cores"
-    formats = {"ours is": ".2f", "of peak": ".0%", "peak GB": ".2f", "first step s": ".0f"}
-    presenting.table(title, rows, formats)
+        setups = {f"{run.trace.framework}, {run.trace.device}" for run in results.values()}
+        title = f"{'; '.join(sorted(setups))}; {cores.usable_cores()} cores"
+        rows += (own_rows := _rows(model, results, peak))
+        formats = {"ours is": ".2f", "of peak": ".0%", "peak GB": ".2f", "first step s": ".0f"}
+        presenting.table(title, own_rows, formats)
     presenting.plot("Training steps", rows, x="workload", y="samples/s", series="peer")
 
 

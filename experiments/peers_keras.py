@@ -76,8 +76,12 @@ def _fit(model: Any, trial: Trial) -> Trace:
         devices.current_device().name,
     )
 
+    # On JAX the optimizer's state cannot be read during `fit`, so skips go uncounted.
+    inner, updates = getattr(model.optimizer, "inner_optimizer", model.optimizer), [0]
+
     def record(_: int, logs: dict[str, float]) -> None:
-        trace.end_step(float(logs["loss"]), trial)
+        updates.append(int(inner.iterations.numpy()) if backend == "tensorflow" else len(updates))
+        trace.end_step(float(logs["loss"]), updates[-1] > updates[-2], trial)
 
     if backend == "tensorflow":
         import tensorflow as tf

@@ -42,8 +42,9 @@ def train(trial: Trial, compiled: bool = False) -> Trace:
             loss = loss_of(forward(*inputs), labels)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
+        scale = scaler.get_scale()
         scaler.update()
-        trace.end_step(loss.item(), trial)
+        trace.end_step(loss.item(), scaler.get_scale() >= scale, trial)
     trace.peak_bytes = torch.cuda.max_memory_allocated() if on_gpu else memory.peak_host_bytes()
     return trace
 

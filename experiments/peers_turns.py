@@ -1,7 +1,7 @@
 """Runs the processes of peers.py, so that a machine whose speed drifts favours none of them.
 
 They start one after the other. On a CPU each then waits, frozen, and they take one step each in
-turn, back and forth. On a GPU, whose memory they could not share, each runs to its end.
+turn, back and forth, so all must fit in memory together. On a GPU each runs to its end.
 """
 
 import contextlib

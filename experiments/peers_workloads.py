@@ -90,13 +90,15 @@ class Trace:
     framework: str
     device: str
     peak_bytes: int | None = None
+    skipped: int = 0  # of the timed steps, which then spend no time on the update
     starts: list[float] = dataclasses.field(default_factory=list)  # of the steps after the first
     ends: list[float] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)
 
-    def end_step(self, loss: float, trial: Trial) -> None:
+    def end_step(self, loss: float, updated: bool, trial: Trial) -> None:
         """Notes the time, and waits for this process's next turn if it takes turns."""
         self.losses.append(loss)
+        self.skipped += not updated and len(self.losses) > trial.warmup_steps
         self.ends.append(time.time())
         if trial.takes_turns and len(self.ends) >= trial.warmup_steps:
             children.end_turn()

@@ -79,7 +79,7 @@ def slow_input() -> Fit:
 
 
 def few_data_threads() -> Fit:
-    """Preprocessing of twice the work of the step has one thread. The cure is one for each core."""
+    """Preprocessing of three steps' work has one thread. The cure is one for each core."""
     model, count = sequence_model(), cores.usable_cores()
 
     def on(threads: int, rounds: int) -> Any:
@@ -97,7 +97,7 @@ def few_data_threads() -> Fit:
     next(trial)
     round_seconds = statistics.median(timeit.repeat(trial.get_next, number=1, repeat=9)) / 100
     del trial
-    rounds = math.ceil(2 * count * step_seconds(model) / round_seconds)
+    rounds = math.ceil(3 * count * step_seconds(model) / round_seconds)
     few, enough = on(1, rounds), on(count, rounds)
     return lambda faulty: fit(model, few if faulty else enough, 18)
 

@@ -4,10 +4,9 @@
     python experiments/planted_faults.py --cases=slow_input --runs=1 --show
 
 A run is a `fit` with the fault, between two with the cure, so that a drifting machine slows both
-alike. If those two differ by over 10%, the rate after the cure is not known, and the run is made
-again; every attempt must name the cause. It exits with 1 if a cause is missed, a prediction is off
-by more than 20%, the healthy run gets advice, or a cured run is still given the cause. A cure may
-lay bare the next bottleneck.
+alike. `drift` is how far those two differ, and so how well the rate after the cure is known. It
+exits with 1 if a cause is missed, a prediction is off by over 20%, the healthy run gets advice,
+or a cured run is still given the cause. A cure may lay bare the next bottleneck.
 
 It needs two idle cores, and what local_jobs.py needs to limit a link.
 """
@@ -22,7 +21,6 @@ from absl import app, flags
 
 import kerasperf as kp
 from kerasperf.analysis import verdict_text
-from kerasperf.distribute import job
 from kerasperf.runtime import cores
 
 # The cause that should be named, with its workers. The cases stand in planted_fault_cases.py.
@@ -30,7 +28,7 @@ WORKERS = {
     **dict.fromkeys(("healthy", "slow_input", "few_data_threads", "retracing", "evaluation"), 1),
     **{"slow_link": 2, "slow_rank": 2, "gathered_embeddings": 4},
 }
-TOLERANCE, DRIFT, ATTEMPTS = 0.2, 0.1, 4
+TOLERANCE = 0.2
 
 CASES = flags.DEFINE_list("cases", list(WORKERS), "The faults to plant.")
 RUNS = flags.DEFINE_integer("runs", 3, "Runs of each fault.", lower_bound=1)
@@ -49,15 +47,9 @@ def measure(name: str) -> list[dict[str, Any]]:
     fit(False)  # traces the step
     cured, rows = [fit(False)], []
     for _ in range(RUNS.value):
-        named: list[str] = []
-        while len(named) < ATTEMPTS:
-            faulty = fit(True)
-            cured.append(fit(False))
-            row = row_of(name, faulty, cured[-2:])
-            named.append(row["named"])
-            if name == "healthy" or job.engine().gather_objects(row["drift"], "drift")[0] <= DRIFT:
-                break
-        rows.append(row | {"named": ", ".join(dict.fromkeys(named)), "attempts": len(named)})
+        faulty = fit(True)
+        cured.append(fit(False))
+        rows.append(row_of(name, faulty, cured[-2:]))
         for summary in (faulty, cured[-1]) if SHOW.value and kp.rank() == 0 else ():
             print(verdict_text.render(summary, "library"), end="\n\n", flush=True)
     return rows
@@ -111,11 +103,18 @@ def main(_: Sequence[str]) -> int:
     formats = {"error": "+.0%", "drift": ".0%", **dict.fromkeys(rates, ".0f")}
     presenting.table("Planted faults", rows, formats)
     print(f"{sum(map(is_right, rows))} of {len(rows)} runs are right.")
-    bars = [
-        {"fault": name, "rate": rate, "speed-up": statistics.mean(gains)}
+    means = [
+        {"fault": name, **{rate: statistics.mean(row[rate] for row in own) for rate in rates}}
         for name in CASES.value
+        if name != "healthy"
+        and (own := [row for row in rows if row["planted"] == name and row["predicted"]])
+    ]
+    errors = [{**mean, "error": mean["predicted"] / mean["after the cure"] - 1} for mean in means]
+    presenting.table("The means of each fault's runs", errors, formats)
+    bars = [
+        {"fault": mean["fault"], "rate": rate, "speed-up": mean[rate] / mean["samples/s"]}
+        for mean in means
         for rate in rates[1:]
-        if (gains := [r[rate] / r["samples/s"] for r in rows if r["planted"] == name and r[rate]])
     ]
     presenting.plot("Planted faults", bars, "fault", "speed-up", series="rate", log=["speed-up"])
     return 0 if all(map(is_right, rows)) else 1

@@ -37,7 +37,7 @@ def slow_input(facts: Facts) -> Finding | None:
         f"with {busy:.1f} of {cores} cores busy"
     )
     # More threads make the work no less, so the step gets no shorter than all of it on all cores.
-    spare = min(share + taken, _spare_share(worker, cores))
+    spare = min(share + taken, 1 - ratio(worker["cpu"], worker["seconds"]) / (_FULL_LOAD * cores))
     if _BLOCKED_CORES <= busy <= _MOST_CORES * cores and spare >= SMALL_SHARE:
         return _few_data_threads(facts, evidence, spare)
     advice = _CHEAPER_INPUT
@@ -51,10 +51,6 @@ def slow_input(facts: Facts) -> Finding | None:
         )
     title = "The step waits for input"
     return Finding("slow_input", title, f"{evidence}.", *advice, lost=share + taken)
-
-
-def _spare_share(worker: Sums, cores: int) -> float:
-    return 1 - ratio(worker["cpu"], worker["seconds"]) / (_FULL_LOAD * cores)
 
 
 def _input_matters(facts: Facts, share: float) -> bool:
@@ -110,13 +106,15 @@ def slow_exchange(facts: Facts) -> Finding | None:
     if not report or not facts.matters(share, SMALL_SHARE):
         return None
     step, own = facts.step_seconds, facts.workers[0]
+    # The link also carries gradients during the backward pass.
+    stretch = max(1, ratio(report["sending_seconds"], report["transfer_seconds"]))
     evidence = (
         f"{duration(share * step)} of each {duration(step)} step go to exchanging "
         f"{own['bytes'] / own['steps'] / 1e6:.3g} MB a worker, at "
-        f"{ratio(own['bytes'], own['communication']) / 1e6:.3g} MB/s."
+        f"{ratio(own['bytes'], stretch * own['communication']) / 1e6:.3g} MB/s."
     )
     gathered, as_dense = report["gathered_bytes"], report["gathered_bytes_if_dense"]
-    saved = share * ratio(gathered - as_dense, report["bytes"])
+    saved = share * ratio(gathered - as_dense, max(gathered, report["bytes"] / stretch))
     if facts.matters(saved, SMALL_SHARE):
         names = ", ".join(name for name, counts in report["routes"].items() if counts["gather"])
         return Finding(
@@ -168,7 +166,9 @@ def _spare_with_all_at_work(facts: Facts) -> float:
 
     A worker borrows the cores of those that wait, so its compute time flatters it.
     """
-    spare = max(_spare_share(sums, facts.machine.cores) for sums in facts.workers)
+    # The engine's polling during the wait is counted as work, which stands in for idle moments.
+    busy = min(ratio(sums["cpu"], sums["seconds"]) for sums in facts.workers)
+    spare = 1 - busy / facts.machine.cores
     # Cores that are never idle may be spinning in MPI, which says nothing of the work.
     return spare if facts.machine.computes_on_cpu and spare >= SMALL_SHARE else 1.0
 

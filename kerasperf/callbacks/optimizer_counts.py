@@ -57,8 +57,8 @@ class OptimizerCounts:
     def _totals(self) -> tuple[int, int]:
         # An optimizer's first variable counts its micro-batches; `iterations` counts updates.
         optimizer = self._optimizer
-        if hasattr(optimizer, "skipped_steps"):
-            return int(optimizer.variables[0]), optimizer.skipped_steps
+        if (skipped := getattr(optimizer, "skipped_steps", None)) is not None:
+            return int(optimizer.variables[0].numpy()), skipped
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             # Keras counts no skips, but halves its scale at each.
             applied = int(self._read(optimizer.inner_optimizer.variables[0]))

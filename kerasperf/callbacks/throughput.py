@@ -79,7 +79,7 @@ class Throughput(keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._began, self._first_step_seconds = time.perf_counter(), math.nan
         self._earlier: dict[str, Any] = {}  # the summary of the run that this one resumes
-        self.summary = {}
+        self.summary, self._workers = {}, job.size()
         self._clock = PauseClock(self)
         self._start_meters()
         self._close_files()  # a `fit` that raised has left them open
@@ -103,7 +103,7 @@ class Throughput(keras.callbacks.Callback):
         if not ledger.is_warm:
             self._clock.restart()
         ledger.add(call)
-        logs.update(samples_per_second=ledger.recent_rate() * job.size(), **self._scaling())
+        logs.update(samples_per_second=ledger.recent_rate() * self._workers, **self._scaling())
         if self._files:
             self._clock.switch(LOG_FILES)
             measured = {name: float(call[name]) for name in ("seconds", "samples")}

@@ -37,7 +37,7 @@ class Buckets:
     """A fixed packing of tensors with these shapes and types into flat buckets of one type."""
 
     def __init__(self, specs: Specs) -> None:
-        self._specs = specs
+        self._specs, self.places = specs, list(specs)
         self._members: list[list[int]] = []
         filling: dict[tf.DType, list[int]] = {}
         for place, spec in specs.items():

@@ -20,7 +20,7 @@ ROUTES = ("auto", "dense", "gather")
 COMPRESSIONS = (None, "float16")
 
 _BYTES = ("bytes", "gathered_bytes", "gathered_bytes_if_dense")
-_TOTALS = ("exchanges", *_BYTES, "waiting_seconds", "transfer_seconds")
+_TOTALS = ("exchanges", *_BYTES, "waiting_seconds", "transfer_seconds", "sending_seconds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Exchange:
         """Returns Σ multiplier·gradient / (divisor · Σ weight), with both sums over the workers."""
         multiplier, divisor = tf.cast(multiplier, tf.float64), tf.cast(divisor, tf.float64)
         weight = tf.reshape(tf.cast(weight, tf.float64), [1])
+        begun = _time_after([gradients[i] for wave in self._waves[:1] for i in wave.places])
         found, reduced = self._send_waves(gradients, multiplier, weight, divisor)
         buckets = self._last.pack(gradients)
         tables = [
@@ -108,7 +109,8 @@ class Exchange:
 
         ended = self._ended.assign(_time_after([*results, *found.values()]))
         moved = [reduced + gathered, gathered, if_dense]
-        self._count(moved, waited, ended - ready - waited, gathers)
+        took = ended - ready - waited
+        self._count(moved, [waited, took, took + ready - begun if self._waves else took], gathers)
         results = [wire.decode(result) for wire, result in zip(wires, results, strict=True)]
         found |= self._last.unpack(results[: len(buckets)])
         for i, table in zip(self._tables, results[len(buckets) :], strict=True):
@@ -120,8 +122,8 @@ class Exchange:
 
         `bytes` is what a worker receives from a ring. Of those, `gathered_bytes` were rows, which
         the dense route would have sent as `gathered_bytes_if_dense`. `waiting_seconds` is spent
-        until the slowest worker has its gradients, and `transfer_seconds` after that. Neither
-        counts what travels while this worker computes.
+        until the slowest worker has its gradients, and `transfer_seconds` after that.
+        `sending_seconds` adds to the latter the backward pass from the first wave on.
         """
         totals = self._totals.numpy().tolist()
         report: dict[str, Any] = dict(zip(_TOTALS, totals, strict=False))
@@ -179,9 +181,9 @@ class Exchange:
     def _row_bytes(self, table: Tensor) -> int:
         return table.shape[1] * (2 if self._compressed else table.dtype.size)
 
-    def _count(self, moved: list[Any], waited: Tensor, took: Tensor, gathers: list[Tensor]) -> None:
+    def _count(self, moved: list[Any], seconds: list[Tensor], gathers: list[Tensor]) -> None:
         share = (self._engine.size - 1) / self._engine.size
-        step = [1, *(count * share for count in moved), waited, took, *gathers]
+        step = [1, *(count * share for count in moved), *seconds, *gathers]
         self._totals.assign_add(tf.stack([tf.cast(value, tf.float64) for value in step]))
 
 

@@ -95,23 +95,25 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         if not tf.executing_eagerly():  # a traced step that reads it multiplies by it
             self._loss_was_scaled = True
         scales = context.computes_in_float16(None) if self._scales is None else self._scales
-        scale = tf.convert_to_tensor(self._state.scale if scales else 1.0)
-        return float(scale) if tf.executing_eagerly() else scale
+        if tf.executing_eagerly():
+            return float(self._state.scale.numpy()) if scales else 1.0
+        return tf.convert_to_tensor(self._state.scale if scales else 1.0)
 
     dynamic_scale = current_loss_scale  # its name in Keras's class
 
     @property
     def skipped_steps(self) -> Any:
         """How many updates were skipped: an int, or a tensor inside a `tf.function`."""
-        skipped = tf.convert_to_tensor(self._state.skipped)
-        return int(skipped) if tf.executing_eagerly() else skipped
+        skipped = self._state.skipped
+        return int(skipped.numpy()) if tf.executing_eagerly() else tf.convert_to_tensor(skipped)
 
     def exchange_report(self) -> dict[str, Any] | None:
         """What this worker's exchanges have cost, or None if there has been none.
 
         Returns:
             `exchanges`; `bytes` received; `waiting_seconds` for the slowest worker;
-            `transfer_seconds`; and `routes`, how often each sparse variable took each route.
+            `transfer_seconds` after that; `sending_seconds`, which adds the time in which waves
+            left during the backward pass; and `routes`, how often each sparse variable took each.
             `gathered_bytes` is the part of `bytes` that travelled as rows, and
             `gathered_bytes_if_dense` what the dense route would have sent for those.
         """

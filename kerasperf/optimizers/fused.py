@@ -25,7 +25,7 @@ def fused_steps(optimizer: Any) -> Iterator[None]:
         optimizer = optimizer.inner_optimizer
     make_step = _STEPS.get(type(optimizer))
     is_special = getattr(optimizer, "amsgrad", False) or "update_step" in vars(optimizer)
-    if make_step is None or is_special:
+    if make_step is None or is_special or len(_devices(optimizer)) > 1:
         yield
         return
     replacements = {
@@ -86,6 +86,13 @@ def adam_step(optimizer: Any) -> Step:
         )
 
     return step
+
+
+def _devices(optimizer: Any) -> set[str]:
+    """Those of the weights and their slots. One op cannot update variables on two."""
+    variables = [*optimizer._trainable_variables, *optimizer.variables]
+    held = [v if isinstance(v, tf.Variable) else v.value for v in variables if len(v.shape)]
+    return {variable.device for variable in held}
 
 
 def _scalar(value: Any, dtype: Any) -> Any:

@@ -74,8 +74,10 @@ class Guard:
                     f"`{name_of(variable)}`. {self._advice()}"
                 )
         self._until_checksum -= steps
-        if self._until_checksum <= 0 and job.size() > 1:
-            self._until_checksum = CHECKSUM_STEPS
+        if self._until_checksum > 0:
+            return
+        self._until_checksum = CHECKSUM_STEPS
+        if job.size() > 1:
             require_identical(self._state.trained if model is None else model.trainable_weights)
 
     def _advice(self) -> str:

@@ -94,9 +94,14 @@ def run_in_turns(
         deadline: The `time.monotonic()` at which all are killed.
     """
     start = time.monotonic()
-    if len(children) > 2:  # one that is slow to start must leave the others time for their turns
-        _wait_for(children, start + min(patience, _START_SHARE * (deadline - start)), spare=2)
-    _wait_for(children, min(start + patience, deadline))
+    late, last = start + _START_SHARE * (deadline - start), min(start + patience, deadline)
+    while (now := time.monotonic()) < last and any(child.is_running() for child in children):
+        # One that is slow to start must leave time for the turns of the first and its rivals.
+        ready = [not child.is_running() and child.code is None for child in children]
+        if now > late and ready[0] and any(ready[1:]):
+            break
+        time.sleep(_POLL_SECONDS)
+    _wait_for(children, now)
     left = dict.fromkeys(children, patience)
     for turn in range(TURNS):
         for child in children[:: -1 if turn % 2 else 1]:  # so that a steady drift favours none
@@ -125,12 +130,9 @@ def exiting_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _wait_for(children: Sequence[Child], deadline: float, spare: int = 0) -> None:
-    """Kills those that run past the deadline, unless that would leave fewer than `spare`."""
+def _wait_for(children: Sequence[Child], deadline: float) -> None:
     while running := [child for child in children if child.is_running()]:
         if time.monotonic() > deadline:
-            if sum(child.code is None for child in children) - len(running) < spare:
-                return
             for child in running:
                 child.timed_out = True
                 child.end()

@@ -47,10 +47,10 @@ def only_finding(cause, *workers, **facts):
     return finding
 
 
-def report(gathered=0, if_dense=0):
+def report(gathered=0, if_dense=0, sending=1):
     routes = {"shared/table": {"gather": 9, "dense": 0}, "other": {"gather": 0, "dense": 9}}
     sizes = {"bytes": 100, "gathered_bytes": gathered, "gathered_bytes_if_dense": if_dense}
-    return {**sizes, "routes": routes}
+    return {**sizes, "routes": routes, "transfer_seconds": 1, "sending_seconds": sending}
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,15 @@ def test_the_exchange_is_blamed_on_gathering_only_if_dense_would_be_smaller():
     assert "5 MB/s" in finding["evidence"] and "fc is 70%" in finding["evidence"]
 
 
+@pytest.mark.parametrize(("sending", "saved"), [(2, 0.4 * 0.4), (10, 0.4 * 20 / 30)])
+def test_bytes_that_travel_during_the_backward_pass_count_towards_the_rate(sending, saved):
+    """With much hidden, the gathered rows are all that is left to wait for."""
+    workers = [{"communication": 0.4, "bytes": 4e6}] * 2
+    finding = only_finding("gathered_embeddings", *workers, exchange=report(30, 10, sending))
+    assert finding["expected_samples_per_second"] == pytest.approx(20 / (1 - saved))
+    assert f"at {10 / sending:g} MB/s" in finding["evidence"]
+
+
 def test_a_slow_rank_is_named_unless_the_ranks_take_turns():
     waiting = {"straggler": 0.5, "cpu": 6}
     finding = only_finding("slow_rank", waiting, waiting, {})
@@ -134,7 +143,7 @@ def test_a_slow_rank_is_named_unless_the_ranks_take_turns():
 
 
 @pytest.mark.parametrize(
-    ("cpu", "machine", "seconds"), [(0.7 * 0.9 * 16, CPU, 0.7), (16, CPU, 0.5), (10, GPU, 0.5)]
+    ("cpu", "machine", "seconds"), [(0.7 * 16, CPU, 0.7), (16, CPU, 0.5), (10, GPU, 0.5)]
 )
 def test_without_the_slow_rank_each_has_only_its_own_cores(cpu, machine, seconds):
     workers = {"straggler": 0.5, "cpu": cpu}, {"cpu": cpu}

@@ -10,6 +10,7 @@ from keras import optimizers
 
 import kerasperf as kp
 from kerasperf.callbacks.internals import traces_of
+from kerasperf.optimizers.fused import fused_steps
 
 
 def rate():
@@ -73,3 +74,15 @@ def test_under_xla_and_eagerly_in_float64(name):
 @pytest.mark.parametrize("create", [Halved, lambda: optimizers.Adam(0.1, 0.5, 0.5, amsgrad=True)])
 def test_what_the_kernels_cannot_do_keeps_its_own_step(create):
     assert_matches_keras(create)
+
+
+def test_a_weight_on_another_device_than_its_slots_keeps_keras_step():
+    class Elsewhere(type(tf.Variable(0))):
+        device = "/job:localhost/replica:0/task:0/device:GPU:0"
+
+    optimizer = optimizers.Adam()
+    optimizer.build([keras.Variable([1.0])])
+    for is_fused in (True, False):
+        with fused_steps(optimizer):
+            assert ("update_step" in vars(optimizer)) == is_fused
+        optimizer.variables[-1].value.__class__ = Elsewhere
