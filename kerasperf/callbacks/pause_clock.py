@@ -48,7 +48,7 @@ class PauseClock:
         marked: list[Any] = [_ValidationMarker(self, None)]
         for callback in self._list.callbacks:
             marked += [_Marker(self, _label_of(callback)), callback]
-        self._list.callbacks = [*marked, _LastMarker(self, None)]
+        self._list.callbacks = [*marked, _Marker(self, None)]
 
     @property
     def seconds(self) -> float:
@@ -86,18 +86,16 @@ class _Marker(keras.callbacks.Callback):
 
 
 class _ValidationMarker(_Marker):
-    """Each batch is a turn of its own, so that the one that traces can be told from the rest."""
+    """Each batch is a turn of its own, so that the one that traces can be told from the rest.
+
+    The last lasts until the epoch ends: closing tf.data's iterator can take a second.
+    """
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._clock.switch(_VALIDATION)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._clock.switch(_VALIDATION)
-
-
-class _LastMarker(_Marker):
-    def on_test_end(self, logs: Any = None) -> None:
-        self._clock.switch(None)
 
 
 def _label_of(callback: Any) -> Label | None:

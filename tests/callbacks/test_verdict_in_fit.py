@@ -63,6 +63,14 @@ def test_validation_and_each_kind_of_callback_are_timed_wherever_they_stand(cloc
     assert callbacks.callbacks == listed
 
 
+def test_what_follows_the_last_validation_batch_is_validation_too(clock):
+    model, throughput = model_taking(clock), kp.callbacks.Throughput(warmup_steps=1)
+    evaluate = model.evaluate
+    model.evaluate = lambda **arguments: (evaluate(**arguments), clock(7))[0]
+    fit(model, batches(5), validation_data=batches(2), callbacks=[throughput])
+    assert throughput.summary["seconds_outside_steps"]["evaluation"] == pytest.approx(9)
+
+
 def test_the_wait_for_input_is_known_with_several_steps_in_a_call(clock, capsys):
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
