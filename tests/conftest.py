@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,7 @@ _environment = dict(os.environ)
 kp.init(precision="float32")
 os.environ.clear()
 os.environ.update(_environment)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
 gc.freeze()  # or every full collection would search all of TensorFlow
 
 

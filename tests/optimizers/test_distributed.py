@@ -35,10 +35,12 @@ def test_every_stock_optimizer_takes_its_own_steps_and_skips_whole(name):
     ours, theirs = variables(start), variables(start)
     wrapped = kp.DistributedOptimizer(getattr(optimizers, name)(), "dynamic")
     stock = getattr(optimizers, name)()
+    # The fused kernel rounds otherwise, and test_fused.py sets it against Keras.
+    plain = kp.DistributedOptimizer(stock, None) if name in ("Adam", "AdamW") else stock
     for gradient in rng.normal(size=(3, 4, 3)).astype("f4"):
         step(wrapped, ours, gradient)
         step(wrapped, ours, gradient * np.inf)
-        stock.apply([tf.constant(gradient)], theirs)
+        plain.apply([tf.constant(gradient)], theirs)
     np.testing.assert_array_equal(ours[0], theirs[0])
     for found, wanted in zip(wrapped.inner_optimizer.variables, stock.variables, strict=True):
         np.testing.assert_array_equal(found, wanted)

@@ -91,10 +91,11 @@ def named_variables():
 def test_adam_and_larc_see_a_true_l2_term(task, optimizer, larc, penalised):
     model = next(name for name, entry in registry.MODELS.items() if entry.task == task)
     settings = {"learning_rate": 0.1, "lr_schedule": "constant", "momentum": 0.9, "clip_norm": 1.0}
-    config = RunConfig(model, optimizer=optimizer, larc=larc, weight_decay=0.3, **settings)
+    own = {"beta_2": 1 - 2**-10} if optimizer == "Adam" else {}  # float32 holds 1 - beta_2 exactly
+    config = RunConfig(model, optimizer=optimizer, larc=larc, weight_decay=0.3, **settings, **own)
     found = create_optimizer(config, 9, 9)
     found = keras.optimizers.deserialize(keras.optimizers.serialize(found))
-    wanted = getattr(keras.optimizers, optimizer)(0.1, 0.9, global_clipnorm=1.0)
+    wanted = getattr(keras.optimizers, optimizer)(0.1, 0.9, global_clipnorm=1.0, **own)
     wanted = LARC(wanted, larc) if larc else wanted
     ours, theirs = named_variables(), named_variables()
     found = DistributedOptimizer(found)

@@ -73,10 +73,10 @@ def test_the_batch_size_changes_when_asked_and_too_large_a_one_is_survived():
 
 
 def test_noise_alone_seldom_changes_a_setting():
-    found = [Machine({}, lambda flags: 100, seed=seed).tune() for seed in range(300)]
+    found = [Machine({}, lambda flags: 100, seed=seed).tune() for seed in range(1500)]
     lucky = [tuned for tuned in found if tuned.winner != tuned.start]
-    assert len(lucky) > 50
-    assert sum(tuned.settings != tuned.start for tuned in lucky) <= 0.06 * len(lucky)
+    assert len(lucky) > 300
+    assert sum(tuned.settings != tuned.start for tuned in lucky) <= 0.045 * len(lucky)
 
 
 @pytest.mark.parametrize("budget", [15, 60, 110, 200, 400])
