@@ -60,7 +60,9 @@ def _multiply(frames: Any, kernel: Any, numbers: Any) -> Any:
     def carry(matrix: np.ndarray, tensor: Any) -> Any:
         return tf.matmul(matrix[None], tf.reshape(tensor, [groups, matrix.shape[1], -1]))
 
-    def at_points(frames: Any, kernel: Any) -> tuple[Any, Any]:
+    def at_points(frames: Any, kernel: Any, after: Any) -> tuple[Any, Any]:
+        with tf.control_dependencies([after]):  # or every layer's are made as the step begins
+            frames, kernel = tf.identity(frames), tf.identity(kernel)
         windows = carry(_FROM_WINDOW, tf.gather(frames, numbers))
         weights = carry(_FROM_KERNEL, tf.pad(kernel, [[0, -taps % _GROUP], [0, 0], [0, 0]]))
         points = groups * _WINDOW
@@ -72,15 +74,13 @@ def _multiply(frames: Any, kernel: Any, numbers: Any) -> Any:
     def multiply(frames: Any, kernel: Any) -> Any:
         def backward(upstream: Any) -> Any:
             upstream = tf.convert_to_tensor(upstream)
-            with tf.control_dependencies([upstream]):  # or those of the forward pass are reused
-                later = tf.identity(frames), tf.identity(kernel)
-            windows, weights = at_points(*later)
+            windows, weights = at_points(frames, kernel, after=upstream)
             to_windows = carry(_FROM_WINDOW.T, tf.matmul(upstream, weights, transpose_b=True))
             to_kernel = carry(_FROM_KERNEL.T, tf.matmul(windows, upstream, transpose_a=True))
             rows = tf.reshape(to_windows, [-1, channels]), tf.reshape(numbers, [-1])
             to_frames = tf.math.unsorted_segment_sum(*rows, tf.shape(frames)[0])
             return to_frames, tf.reshape(to_kernel, [-1, channels, filters])[:taps]
 
-        return tf.matmul(*at_points(frames, kernel)), backward
+        return tf.matmul(*at_points(frames, kernel, after=frames)), backward
 
     return multiply(frames, kernel)
