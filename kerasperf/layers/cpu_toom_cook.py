@@ -65,10 +65,8 @@ def _multiply(frames: Any, kernel: Any, numbers: Any) -> Any:
             frames, kernel = tf.identity(frames), tf.identity(kernel)
         windows = carry(_FROM_WINDOW, tf.gather(frames, numbers))
         weights = carry(_FROM_KERNEL, tf.pad(kernel, [[0, -taps % _GROUP], [0, 0], [0, 0]]))
-        points = groups * _WINDOW
-        return tf.reshape(windows, [points, -1, channels]), tf.reshape(
-            weights, [points, -1, filters]
-        )
+        stack = [groups * _WINDOW, -1]
+        return tf.reshape(windows, [*stack, channels]), tf.reshape(weights, [*stack, filters])
 
     @tf.custom_gradient
     def multiply(frames: Any, kernel: Any) -> Any:
