@@ -36,7 +36,7 @@ def convolve(
         channels_first: The layout of the input and the result.
     """
     x = routes.to_cpu_form(inputs, channels_first)
-    kernel = tf.cast(kernel, x.dtype)
+    kernel = tf.convert_to_tensor(kernel)  # a custom gradient must not read a variable
     if max(dilation) == 1:
         y = _undilated(x, kernel, strides, same)
     else:
@@ -62,6 +62,7 @@ def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool) -> Any:
     if len(strides) == 1:  # a sequence is an image of one row
         row, kernel = tf.expand_dims(images, 1), tf.expand_dims(kernel, 0)
         return tf.squeeze(_undilated(row, kernel, (1, *strides), same), 1)
+    kernel = tf.cast(kernel, images.dtype)
     height, width, channels, filters = kernel.shape
     if strides == (1, 1) and height == width == 1:
         return _pointwise(images, kernel)

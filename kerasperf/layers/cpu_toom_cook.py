@@ -35,7 +35,7 @@ def pays(sequences: Any, kernel: Any) -> bool:
 
 
 def convolve(sequences: Any, kernel: Any, same: bool) -> Any:
-    """Convolves `sequences`, channels last, at stride 1."""
+    """Convolves `sequences`, channels last, at stride 1. The kernel may be of a 16-bit type."""
     taps, channels, filters = kernel.shape
     groups = -(-taps // _GROUP)
     batch, time = (sequences.shape[axis] or tf.shape(sequences)[axis] for axis in (0, 1))
@@ -64,7 +64,8 @@ def _multiply(frames: Any, kernel: Any, numbers: Any) -> Any:
         with tf.control_dependencies([after]):  # or every layer's are made as the step begins
             frames, kernel = tf.identity(frames), tf.identity(kernel)
         windows = carry(_FROM_WINDOW, tf.gather(frames, numbers))
-        weights = carry(_FROM_KERNEL, tf.pad(kernel, [[0, -taps % _GROUP], [0, 0], [0, 0]]))
+        padded = tf.pad(kernel, [[0, -taps % _GROUP], [0, 0], [0, 0]])
+        weights = carry(_FROM_KERNEL, tf.cast(padded, frames.dtype))
         stack = [groups * _WINDOW, -1]
         return tf.reshape(windows, [*stack, channels]), tf.reshape(weights, [*stack, filters])
 
@@ -74,10 +75,16 @@ def _multiply(frames: Any, kernel: Any, numbers: Any) -> Any:
             upstream = tf.convert_to_tensor(upstream)
             windows, weights = at_points(frames, kernel, after=upstream)
             to_windows = carry(_FROM_WINDOW.T, tf.matmul(upstream, weights, transpose_b=True))
-            to_kernel = carry(_FROM_KERNEL.T, tf.matmul(windows, upstream, transpose_a=True))
             rows = tf.reshape(to_windows, [-1, channels]), tf.reshape(numbers, [-1])
             to_frames = tf.math.unsorted_segment_sum(*rows, tf.shape(frames)[0])
-            return to_frames, tf.reshape(to_kernel, [-1, channels, filters])[:taps]
+            # The weights, their gradient and the next layer's weights take turns in memory. The
+            # price is that both gradients are worked out where only one is wanted.
+            with tf.control_dependencies([to_frames]):
+                to_weights = tf.matmul(windows, upstream, transpose_a=True)
+            to_kernel = tf.reshape(carry(_FROM_KERNEL.T, to_weights), [-1, channels, filters])
+            to_kernel = tf.cast(to_kernel[:taps], kernel.dtype)
+            with tf.control_dependencies([to_kernel]):
+                return tf.identity(to_frames), to_kernel
 
         return tf.matmul(*at_points(frames, kernel, after=frames)), backward
 

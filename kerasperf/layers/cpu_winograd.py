@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasperf.runtime import devices
+
 _TILE = 4
 _WINDOW = _TILE + 2
 # With the point at infinity. These round less than half as much as the usual 0, 1, -1, 2, -2.
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 # Stands for padding: past every row, and still an int32 after an image's offset is added.
 _OUTSIDE = 2**30
-# The transforms cost the same for each channel, and pay only where the product is large.
-_FEWEST_CHANNELS = 128
+# The transforms cost the same for each channel, and pay only where the product is large or slow.
+_FEWEST_CHANNELS, _FEWEST_CHANNELS_WITH_AVX512 = 64, 128
 
 
 def evaluation(points: Sequence[float], terms: int) -> np.ndarray:
@@ -38,9 +40,10 @@ _FROM_WINDOW, _FROM_KERNEL, _TO_TILE = (
 
 def pays(images: Any, kernel: Any, margin: int) -> bool:
     """Whether `convolve` takes these tensors, and is quicker than a direct convolution."""
+    fewest = _FEWEST_CHANNELS_WITH_AVX512 if devices.has_avx512() else _FEWEST_CHANNELS
     if (
         tuple(kernel.shape[:2]) != (3, 3)
-        or min(kernel.shape[2:]) < _FEWEST_CHANNELS
+        or min(kernel.shape[2:]) < fewest
         or images.dtype != tf.float32
         or None in tuple(images.shape[1:3])
     ):

@@ -15,6 +15,7 @@ _CPU_FLAGS = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
 }
 _COMPUTE_CAPABILITY = {"float16": (7, 0), "bfloat16": (8, 0)}
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,17 +44,27 @@ def has_nvidia_driver() -> bool:
     return Path("/proc/driver/nvidia").exists() or Path("/dev/dxg").exists()  # the second is WSL's
 
 
-@functools.cache
-def describe_cpu(cpuinfo: Path = Path("/proc/cpuinfo")) -> Device:
+def describe_cpu(cpuinfo: Path = _CPUINFO) -> Device:
     """Describes this host's CPU."""
+    name, flags = _read_cpu(cpuinfo)
+    fast = tuple(dtype for dtype, needed in _CPU_FLAGS.items() if flags & needed)
+    return Device("CPU", name, fast)
+
+
+def has_avx512(cpuinfo: Path = _CPUINFO) -> bool:
+    return "avx512f" in _read_cpu(cpuinfo)[1]
+
+
+@functools.cache
+def _read_cpu(cpuinfo: Path) -> tuple[str, set[str]]:
+    """Its name and its flags."""
     fields = {}
     if cpuinfo.exists():
         for line in cpuinfo.read_text().split("\n\n")[0].splitlines():
             key, _, value = line.partition(":")
             fields[key.strip()] = value.strip()
     flags = set(fields.get("flags", fields.get("Features", "")).split())
-    fast = tuple(dtype for dtype, needed in _CPU_FLAGS.items() if flags & needed)
-    return Device("CPU", fields.get("model name") or platform.machine(), fast)
+    return fields.get("model name") or platform.machine(), flags
 
 
 def current_device() -> Device:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from kerasperf import InputError, layers
 from kerasperf.layers import cpu_kernel_gradient
+from kerasperf.runtime import devices
 
 # Route: the layer's arguments, an input shape, and the op that tells this route from the others.
 ROUTES = {
@@ -68,6 +69,17 @@ def test_one_image_is_doubled_only_without_avx512(training_ops, use_device, unit
     use_device("CPU", *units)
     ops = training_ops(layers.Conv2D(5, 3), (1, 7, 9, 4))
     assert [op.inputs[0].shape[0] for op in ops if op.type == "Conv2D"] == [batch]
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+def test_winograd_takes_64_channels_only_without_avx512(
+    assert_matches, training_ops, monkeypatch, avx512
+):
+    monkeypatch.setattr(devices, "has_avx512", lambda: avx512)
+    arguments, shape = {"filters": 65, "kernel_size": 3, "padding": "same"}, (3, 7, 11, 64)
+    kinds = {op.type for op in training_ops(layers.Conv2D(**arguments), shape)}
+    assert ("Conv2D" in kinds) == avx512
+    assert_matches(layers.Conv2D(**arguments), keras.layers.Conv2D(**arguments), shape)
 
 
 @every_route

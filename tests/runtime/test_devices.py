@@ -77,6 +77,12 @@ def test_a_cpus_units(tmp_path, capsys, text, fast):
     assert ("float32 would be faster" in capsys.readouterr().err) == (not fast)
 
 
+@pytest.mark.parametrize(("flags", "has_it"), [("avx2 avx512f", True), ("avx2 avx_vnni", False)])
+def test_avx512_is_read_from_the_flags(tmp_path, flags, has_it):
+    (tmp_path / "cpuinfo").write_text(f"flags\t\t: {flags}\n")
+    assert devices.has_avx512(tmp_path / "cpuinfo") == has_it
+
+
 def test_the_thread_plan_follows_the_device_and_the_overrides():
     assert plan_threads(16, on_gpu=False) == ThreadPlan(intra_op=16, inter_op=2, data=16, gpu=0)
     assert plan_threads(16, on_gpu=True) == ThreadPlan(intra_op=1, inter_op=14, data=14, gpu=2)
