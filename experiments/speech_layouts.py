@@ -14,10 +14,11 @@ import turns
 from absl import app, flags
 
 import kerasperf as kp
+from kerasperf.models.registry import CONV_LAYOUTS
 
 MODEL = flags.DEFINE_string("model", "deepspeech2_small", "A DeepSpeech2's name.")
 PRECISION = flags.DEFINE_string("precision", "float32", "As for kp.init.")
-LAYOUTS = flags.DEFINE_list("layouts", "BTFC,BFTC,BCTF,BCFT", "The first is the baseline.")
+LAYOUTS = flags.DEFINE_list("layouts", list(CONV_LAYOUTS), "The first is the baseline.")
 BATCH_SIZES = flags.DEFINE_list("batch_sizes", "2,8", "Clips in a step.")
 FRAMES = flags.DEFINE_integer("frames", 128, "A clip's length, in 10 ms.", lower_bound=16)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed steps of each.", lower_bound=1)

@@ -1,7 +1,6 @@
 """`kerasperf doctor`: what this machine offers, and what is wrong with its set-up."""
 
 import dataclasses
-import importlib
 import importlib.metadata
 import importlib.util
 import os
@@ -14,6 +13,7 @@ import psutil
 
 from kerasperf.cli import commands, output
 from kerasperf.distribute import job
+from kerasperf.distribute.joining import load_horovod
 from kerasperf.runtime import cores, devices
 from kerasperf.runtime.errors import JobError
 from kerasperf.runtime.notices import printable
@@ -138,13 +138,10 @@ def _thread_problems(settings: Settings, variables: Mapping[str, str]) -> Iterat
 
 
 def _horovod() -> tuple[tuple[str, ...] | None, str | None]:
-    if importlib.util.find_spec("horovod") is None:
-        return None, None
-    try:
-        hvd = importlib.import_module("horovod.tensorflow")
-        built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
-    except Exception as error:  # a build for another TensorFlow fails in many ways
-        return None, (str(error).strip().splitlines() or [type(error).__name__])[0]
+    hvd, error = load_horovod()
+    if hvd is None:
+        return None, error
+    built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
     return tuple(name for name, is_built in built.items() if is_built), None
 
 

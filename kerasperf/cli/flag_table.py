@@ -11,7 +11,7 @@ from typing import Any
 from absl import flags
 
 from kerasperf.distribute.variables import ENGINES
-from kerasperf.models.registry import names
+from kerasperf.models.registry import CONV_LAYOUTS, names
 from kerasperf.runtime.errors import suggestion
 from kerasperf.tasks.config import SCHEDULES
 
@@ -115,7 +115,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "speed_perturbation": Flag(NUMBER, TRAINS, "The most by which a clip's length changes, as a share up to 0.5."),
         "time_masks": Flag(WHOLE, TRAINS, "Stretches of frames hidden in each clip."),
         "frequency_masks": Flag(WHOLE, TRAINS, "Bands hidden in each clip."),
-        "conv_layout": Flag(Choice(btfc="BTFC", bftc="BFTC", bctf="BCTF", bcft="BCFT"), TRAINS, "The axes of DeepSpeech2's convolutions: BTFC (default), BFTC, BCTF or BCFT."),
+        "conv_layout": Flag(Choice(**{layout.lower(): layout for layout in CONV_LAYOUTS}), TRAINS, "The axes of DeepSpeech2's convolutions: BTFC (default), BFTC, BCTF or BCFT."),
     },
     "Text and speech": {
         "sequence_length": Flag(WHOLE, TIMES, "Tokens or frames of synthetic data."),

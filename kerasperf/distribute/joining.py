@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kerasperf.distribute import variables
 from kerasperf.distribute.discovery import Placement
@@ -51,15 +51,21 @@ def choose_engine(placement: Placement, wanted: str) -> str:
     )
 
 
+def load_horovod() -> tuple[Any, str | None]:
+    """`horovod.tensorflow` or None, and why it does not load though it is installed."""
+    if importlib.util.find_spec("horovod") is None:
+        return None, None
+    try:
+        return importlib.import_module("horovod.tensorflow"), None
+    except Exception as error:  # a build for another TensorFlow fails in many ways
+        return None, (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
 def horovod_problem(placement: Placement) -> str | None:
     """Why Horovod cannot join this job, or None if it can."""
-    if importlib.util.find_spec("horovod") is None:
-        return _NOT_INSTALLED
-    try:
-        hvd = importlib.import_module("horovod.tensorflow")
-    except Exception as error:  # a build for another TensorFlow fails in many ways
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        return f"Horovod does not load ({reason})"
+    hvd, error = load_horovod()
+    if hvd is None:
+        return f"Horovod does not load ({error})" if error else _NOT_INSTALLED
     if placement.has_mpi and hvd.mpi_built():
         return None
     if not placement.addresses and placement.launcher != "horovodrun":

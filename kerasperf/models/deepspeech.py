@@ -9,9 +9,9 @@ from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.recurrent import BidirectionalGRU
 from kerasperf.layers.speech import SpectrogramConvolution, rearrange
 from kerasperf.models.acoustic import STRIDE, AcousticModel, dense
+from kerasperf.models.registry import CONV_LAYOUTS
 from kerasperf.runtime.errors import check_choice, check_count
 
-LAYOUTS = ("BTFC", "BFTC", "BCTF", "BCFT")
 _CONVOLUTIONS = (((11, 41), (STRIDE, 2)), ((11, 21), (1, 2)))  # (time, frequency) window, strides
 _FILTERS = 32
 _DROPOUT = 0.5
@@ -42,7 +42,7 @@ class DeepSpeech2(AcousticModel):
     ) -> None:
         super().__init__(classes, features, width, dropout, **kwargs)
         check_count("depth", depth)
-        check_choice("conv_layout", conv_layout, LAYOUTS)
+        check_choice("conv_layout", conv_layout, CONV_LAYOUTS)
         self.depth = depth
         self.units = units
         self.conv_layout = conv_layout

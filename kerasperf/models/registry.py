@@ -10,6 +10,8 @@ from kerasperf.runtime.errors import InputError, check_choice, suggestion
 if TYPE_CHECKING:
     import keras
 
+CONV_LAYOUTS = ("BTFC", "BFTC", "BCTF", "BCFT")  # DeepSpeech2's: batch, time, frequency, channel
+
 
 @dataclasses.dataclass(frozen=True)
 class Entry:

@@ -76,7 +76,7 @@ class Classification(Task):
             seed=config.seed,
             mixup=config.mixup,
             first_step=first_step,
-            **self._share(),
+            dtype=self._dtype,
         )
         return TrainingData(batches.dataset, batches.steps_per_epoch, identity=identity)
 
@@ -142,7 +142,7 @@ class Classification(Task):
         assert split is not None  # `open_images` refuses a folder with neither
         if self._data.val is None:
             notice(f"{self.config.data_dir} has no validation images; scoring the training ones.")
-        batches = split.for_evaluation(self._transform, self._batch_size, **self._share())
+        batches = split.for_evaluation(self._transform, self._batch_size, dtype=self._dtype)
         found = model.evaluate(batches.dataset, verbose=0, return_dict=True)
         skipped = self._count_broken(split)
         return {
@@ -181,9 +181,6 @@ class Classification(Task):
             if len(data.class_names) == len(self._class_names):
                 return data
         return images.open_images(self.config.data_dir, class_names=self._class_names)
-
-    def _share(self) -> dict[str, Any]:
-        return {"rank": job.rank(), "size": job.size(), "dtype": self._dtype}
 
     def _count_broken(self, split: ImageSplit) -> int:
         found = job.engine().gather_objects(split.tally().skipped, "broken images")

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from kerasperf.analysis.runs import Run
+from kerasperf.models.registry import CONV_LAYOUTS
 from kerasperf.runtime.precision import PRECISIONS
 from kerasperf.runtime.threads import plan_threads
 
 Settings = dict[str, Any]  # by the names of flags
 
 ON_REQUEST = ("batch_size", "precision")  # they change the maths
-_CONVOLUTION_LAYOUTS = ("BTFC", "BFTC", "BCTF", "BCFT")
 _LONGER_CALL = 8
 _SHORT_STEP_SECONDS = 0.2  # beside a longer step, a call's millisecond is nothing
 
@@ -67,7 +67,7 @@ def _choices(run: Run, given: Mapping[str, Any]) -> Iterator[tuple[str, Any, lis
     if run.get("objects") == "images":
         yield "data_format", config["data_format"], ["channels_last", "channels_first"]
     if config["model"].startswith("deepspeech2"):
-        yield "conv_layout", config["conv_layout"] or "BTFC", list(_CONVOLUTION_LAYOUTS)
+        yield "conv_layout", config["conv_layout"] or "BTFC", list(CONV_LAYOUTS)
     yield "inter_op_threads", threads["inter_op"], [plan.inter_op, 1, 2, min(4, max(2, cores))]
     if on_gpu:
         yield "gpu_threads", threads["gpu"], [plan.gpu, 1, 4]

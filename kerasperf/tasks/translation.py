@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kerasperf import models
 from kerasperf.data import text
-from kerasperf.data.text.batches import batch_rows
+from kerasperf.data.text.batches import batch_rows, count_tokens
 from kerasperf.data.text.lines import STANDARD_INPUT, read_lines, read_pairs
 from kerasperf.distribute import job
 from kerasperf.models import registry
@@ -165,10 +163,3 @@ class Translation(Task):
             max_length=config.max_length,
             batch_size=config.batch_size or SEARCH_BATCH,
         )
-
-
-def count_tokens(batch: Any) -> tuple[int, int, int]:
-    """A batch's real source and target tokens, all that are computed, and its real pairs."""
-    sides = [np.asarray(ids) for ids in batch[0]]
-    real, computed = sum(map(np.count_nonzero, sides)), sum(ids.size for ids in sides)
-    return int(real), computed, int(sides[0].any(axis=1).sum())

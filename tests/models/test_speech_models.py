@@ -7,8 +7,8 @@ import kerasperf as kp
 from kerasperf.layers import routes
 from kerasperf.models import registry
 from kerasperf.models.ctc import clip_losses
-from kerasperf.models.deepspeech import LAYOUTS
 from kerasperf.models.jasper import Jasper
+from kerasperf.models.registry import CONV_LAYOUTS
 
 PARAMETERS = {
     "jasper_tiny": 563_549,
@@ -111,7 +111,7 @@ def test_jasper_is_the_recipe_in_stock_operations(residuals, cap):
 
 def test_every_layout_gives_the_same_result_from_the_same_weights():
     results = []
-    for layout in LAYOUTS:
+    for layout in CONV_LAYOUTS:
         model = small("deepspeech2_small", conv_layout=layout)
         inputs = clips([9, 6])
         results.append([model(inputs)[0], *loss_and_gradients(model, inputs)])

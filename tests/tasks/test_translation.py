@@ -12,9 +12,10 @@ import sacrebleu
 import kerasperf as kp
 from kerasperf.cli import parsing
 from kerasperf.data.text import Vocabulary
+from kerasperf.data.text.batches import count_tokens
 from kerasperf.models import registry
 from kerasperf.tasks import presets, stored, training
-from kerasperf.tasks.translation import Translation, count_tokens
+from kerasperf.tasks.translation import Translation
 
 MODELS = ["transformer_tiny", "transformer_base", "transformer_big"]
 SOURCES = [

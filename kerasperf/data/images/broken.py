@@ -4,15 +4,9 @@ import dataclasses
 import threading
 from collections.abc import Collection
 
+from kerasperf.data.tolerance import MAX_BROKEN_SHARE, most_broken
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
-
-MAX_BROKEN_SHARE = 0.1
-
-
-def most_broken(examples: int) -> int:
-    """How many may be broken. A single one is too many only if there is no other."""
-    return min(max(1, int(MAX_BROKEN_SHARE * examples)), examples - 1)
 
 
 class BrokenImage(Exception):

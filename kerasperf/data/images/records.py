@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from kerasperf.data.images import files, record_file
-from kerasperf.data.images.broken import MAX_BROKEN_SHARE, BrokenImage
+from kerasperf.data.images.broken import BrokenImage
 from kerasperf.data.images.folders import class_name
 from kerasperf.data.images.record_index import load_index
 from kerasperf.data.images.record_labels import NAME_KEYS, StoredLabels
 from kerasperf.data.images.split import ImageSplit
+from kerasperf.data.tolerance import MAX_BROKEN_SHARE
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from kerasperf.data.images.broken import MAX_BROKEN_SHARE, most_broken
 from kerasperf.data.place import place_in_job
+from kerasperf.data.shapes import round_up
 from kerasperf.data.speech.alphabet import PADDING, Alphabet
 from kerasperf.data.speech.audio import MAX_SECONDS
 from kerasperf.data.speech.augmentation import Augmentation
@@ -13,7 +13,7 @@ from kerasperf.data.speech.features import Features
 from kerasperf.data.speech.recordings import Recordings
 from kerasperf.data.speech.schedule import Schedule
 from kerasperf.data.speech.transcripts import Transcripts
-from kerasperf.data.text.shapes import round_up
+from kerasperf.data.tolerance import MAX_BROKEN_SHARE, most_broken
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError, check_count
 from kerasperf.runtime.notices import notice

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kerasperf.data.place import place_in_job
+from kerasperf.data.shapes import round_up
 from kerasperf.data.speech import audio
 from kerasperf.data.speech.alphabet import Alphabet
 from kerasperf.data.speech.audio import MAX_SECONDS, BrokenAudio, Span
@@ -15,7 +16,6 @@ from kerasperf.data.speech.features import Features
 from kerasperf.data.speech.recordings import Recordings
 from kerasperf.data.speech.schedule import FRAME_MULTIPLE
 from kerasperf.data.speech.transcripts import Transcripts
-from kerasperf.data.text.shapes import round_up
 from kerasperf.data.walking import files_below
 from kerasperf.runtime.errors import InputError, check_count
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from kerasperf.data.text import shapes
+from kerasperf.data import shapes
 
 FRAME_MULTIPLE = 16
 

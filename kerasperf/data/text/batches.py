@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from kerasperf.data.place import place_in_job
+from kerasperf.data.shapes import MULTIPLE, Shape, group_by_shape, round_up
 from kerasperf.data.text.corpus import ParallelCorpus
-from kerasperf.data.text.shapes import MULTIPLE, Shape, group_by_shape, round_up
 from kerasperf.data.text.vocabulary import BOS, EOS, UNK
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError, check_count
@@ -176,3 +176,10 @@ def synthetic_text(batch_size: int, length: int, vocabulary_size: int, *, seed: 
     ids = chance.integers(UNK + 1, vocabulary_size, (2, batch_size, length), "int32")
     ids[..., 0], ids[..., -1] = BOS, EOS
     return with_options(tf.data.Dataset.from_tensors(((ids[0], ids[1]), ids[1])).repeat())
+
+
+def count_tokens(batch: Any) -> tuple[int, int, int]:
+    """A batch's real source and target tokens, all that are computed, and its real pairs."""
+    sides = [np.asarray(ids) for ids in batch[0]]
+    real, computed = sum(map(np.count_nonzero, sides)), sum(ids.size for ids in sides)
+    return int(real), computed, int(sides[0].any(axis=1).sum())

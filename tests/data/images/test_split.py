@@ -7,7 +7,8 @@ import tensorflow as tf
 from image_files import encode, make_folders
 
 from kerasperf import InputError
-from kerasperf.data.images import ImageTransform, broken, loader, open_images
+from kerasperf.data import tolerance
+from kerasperf.data.images import ImageTransform, loader, open_images
 from kerasperf.runtime import settings
 
 
@@ -120,7 +121,7 @@ def test_stops_past_the_share(numbered, raw, training):
 def test_stops_early_when_nothing_can_be_read(numbered, raw, monkeypatch):
     split = numbered(1500, dict.fromkeys(range(1500), b"broken"))
     # Several batches load at once, and together they might pass the share first.
-    monkeypatch.setattr(broken, "MAX_BROKEN_SHARE", 1)
+    monkeypatch.setattr(tolerance, "MAX_BROKEN_SHARE", 1)
     with pytest.raises(tf.errors.OpError):
         arrays(split.for_training(raw(), 1, seed=0), 1)
     with pytest.raises(InputError, match="none of 100 images drawn at random"):

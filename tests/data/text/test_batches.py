@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerasperf import InputError
+from kerasperf.data.shapes import MAX_SHAPES
 from kerasperf.data.text import ParallelCorpus, TextBatches, synthetic_text
-from kerasperf.data.text.shapes import MAX_SHAPES
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Chooses the few padded shapes that a corpus is batched in."""
+"""Chooses the few padded shapes that sentences or recordings are batched in."""
 
 from collections.abc import Callable, Iterator
 
