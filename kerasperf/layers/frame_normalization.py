@@ -33,7 +33,10 @@ class FrameNormalization(BatchNormalization):
         stretched = (wide - mean) * (real * ops.rsqrt(share))
         gamma = self.gamma * ops.sqrt(share)
         if self._can_fuse(inputs):
-            outputs, variance = self._normalize_fused(ops.cast(stretched, inputs.dtype), gamma)
+            from kerasperf.layers.fused_normalization import normalize
+
+            narrow, first = ops.cast(stretched, inputs.dtype), 1 not in axes
+            outputs, _, variance = normalize(narrow, gamma, self.beta, None, self.epsilon, first)
         else:
             variance = ops.mean(ops.square(stretched), axes)
             scale = gamma * ops.rsqrt(variance + self.epsilon)
@@ -44,12 +47,3 @@ class FrameNormalization(BatchNormalization):
             seen = ops.reshape(seen, moving.shape)
             moving.assign(moving.value + (seen - moving.value) * rate)
         return ops.cast(outputs, self.compute_dtype)
-
-    def _normalize_fused(self, inputs: Any, gamma: Any) -> tuple[Any, Any]:
-        from kerasperf.layers.fused_normalization import normalize
-
-        is_sequence = len(inputs.shape) == 3
-        first = self.axis % len(inputs.shape) == 1
-        images = ops.expand_dims(inputs, 2) if is_sequence else inputs
-        outputs, _, variance = normalize(images, gamma, self.beta, None, self.epsilon, first)
-        return ops.squeeze(outputs, 2) if is_sequence else outputs, variance

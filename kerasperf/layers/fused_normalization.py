@@ -1,4 +1,4 @@
-"""TensorFlow's fused batch normalization, for tensors of rank 4."""
+"""TensorFlow's fused batch normalization, for sequences and images."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def normalize(
     """Returns the normalized `x`, and the mean and variance of the batch.
 
     Args:
-        x: The input.
+        x: The input, of rank 3 or 4.
         gamma: The scale.
         beta: The offset.
         moving: A mean and a variance to use, or None for the batch's own. Only in that case do
@@ -21,6 +21,9 @@ def normalize(
         epsilon: Added to the variance.
         first: Whether the channels are axis 1 and not the last.
     """
+    if len(x.shape) == 3:
+        y, mean, variance = normalize(tf.expand_dims(x, 2), gamma, beta, moving, epsilon, first)
+        return tf.squeeze(y, 2), mean, variance
     options: dict[str, Any] = {"epsilon": epsilon, "is_training": moving is None}
     if not routes.on_cpu():
         options["data_format"] = "NCHW" if first else "NHWC"

@@ -66,10 +66,9 @@ class BatchNormalization(keras.layers.BatchNormalization):
     def _fused(self, inputs: Any, training: bool) -> Any:
         from kerasperf.layers.fused_normalization import normalize
 
-        is_sequence = len(inputs.shape) == 3
         statistics = (self.moving_mean, self.moving_variance)
         outputs, *seen = normalize(
-            ops.expand_dims(inputs, 2) if is_sequence else inputs,
+            inputs,
             self.gamma if self.scale else ops.ones(self.moving_mean.shape, "float32"),
             self.beta if self.center else ops.zeros(self.moving_mean.shape, "float32"),
             None if training else statistics,
@@ -79,4 +78,4 @@ class BatchNormalization(keras.layers.BatchNormalization):
         if training:
             for moving, batch in zip(statistics, seen, strict=True):
                 moving.assign(moving.value * self.momentum + batch * (1 - self.momentum))
-        return ops.cast(ops.squeeze(outputs, 2) if is_sequence else outputs, self.compute_dtype)
+        return ops.cast(outputs, self.compute_dtype)
