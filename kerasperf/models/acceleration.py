@@ -13,6 +13,12 @@ from kerasperf.runtime.notices import notice
 _FAST = {getattr(keras.layers, name): getattr(layers, name) for name in layers.__all__}
 # These arguments may be the user's own objects, which a config only names.
 _OBJECTS = ("activation", "initializer", "regularizer", "constraint")
+_SEQUENCE_LAYERS = (
+    keras.layers.MultiHeadAttention,
+    keras.layers.GroupQueryAttention,
+    keras.layers.RNN,
+    keras.layers.Bidirectional,
+)
 _LISTED = 10
 
 
@@ -30,7 +36,7 @@ def accelerate(model: Any) -> Any:
     """
     if not isinstance(model, keras.Model):
         raise InputError(f"`model` must be a Keras model. Received: {type(model).__name__}.")
-    conversion = _Conversion()
+    conversion = _Conversion(model)
     fast = conversion(model)
     if left := conversion.left:
         more = f"; and {len(left) - _LISTED} more" if len(left) > _LISTED else ""
@@ -41,8 +47,9 @@ def accelerate(model: Any) -> Any:
 class _Conversion:
     """Gives each layer's replacement, the same one every time that the layer is met."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any) -> None:
         self._done: dict[int, Any] = {}
+        self._held = {id(weight) for weight in _weights_of_others(model)}
         self.left: list[str] = []
 
     def __call__(self, layer: Any) -> Any:
@@ -53,17 +60,26 @@ class _Conversion:
     def _convert(self, layer: Any) -> Any:
         if reason := _obstacle(layer):
             self.left.append(f"{layer.name} ({reason})")
-        elif type(layer) in _FAST:
-            return _fast_layer(layer)
-        elif isinstance(layer, keras.Model) and _package_of(layer) == "keras":
+        elif _is_stock_model(layer):
             return self._fast_model(layer)
+        elif type(layer) in _FAST:
+            if not any(id(weight) in self._held for weight in layer.weights):
+                return _fast_layer(layer)
+            # Two layers on the same variables would be saved apart, and load untied.
+            self.left.append(f"{layer.name} (a layer that is left holds it too)")
         return layer
 
     def _fast_model(self, model: Any) -> Any:
         with _policy(model.dtype_policy):  # a model takes the global one, and casts its inputs
             if isinstance(model, keras.Sequential):
                 inputs = [
-                    keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name)
+                    keras.Input(
+                        batch_shape=x.shape,
+                        dtype=x.dtype,
+                        sparse=x.sparse,
+                        ragged=x.ragged,
+                        name=x.name,
+                    )
                     for x in getattr(model, "inputs", [])
                 ]
                 members = [*inputs, *map(self, model.layers)]
@@ -77,6 +93,19 @@ class _Conversion:
         return fast
 
 
+def _is_stock_model(layer: Any) -> bool:
+    return isinstance(layer, keras.Model) and _package_of(layer) == "keras"
+
+
+def _weights_of_others(layer: Any) -> Iterator[Any]:
+    """Those of the layers in it that have no fast form, and of all that these hold."""
+    if _is_stock_model(layer):
+        for member in layer.layers:
+            yield from _weights_of_others(member)
+    elif type(layer) not in _FAST:
+        yield from layer.weights
+
+
 def _obstacle(layer: Any) -> str | None:
     """Why a layer that may have a faster form cannot be given it."""
     if _package_of(layer) == "kerasperf" or not isinstance(layer, keras.layers.Layer):
@@ -87,8 +116,14 @@ def _obstacle(layer: Any) -> str | None:
         return f"{kind} is not Keras's own class" if has_work else None
     if type(layer) not in _FAST:
         inside = getattr(layer, "layer", None)
-        is_slow = "Conv" in kind or isinstance(inside, (*_FAST, keras.Model))
+        is_slow = (
+            "Conv" in kind
+            or isinstance(layer, _SEQUENCE_LAYERS)
+            or isinstance(inside, (*_FAST, keras.Model))
+        )
         return f"{kind} has no fast form" if is_slow else None
+    if not layer.built:
+        return "it is not built yet, so give the model an Input"
     if getattr(layer, "lora_enabled", False) or layer.quantization_mode:
         return "it is quantized, or has LoRA"
     if getattr(layer, "groups", 1) > 1:

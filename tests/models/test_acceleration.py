@@ -18,7 +18,7 @@ def results(model, inputs, training):
         mixture = np.random.default_rng(1).standard_normal(outputs.shape)
         loss = tf.reduce_sum(outputs * mixture) + sum(tf.cast(x, "float32") for x in model.losses)
     gradients = tape.gradient(loss, [weight.value for weight in model.trainable_weights])
-    return outputs.numpy(), np.concatenate([np.ravel(gradient) for gradient in gradients])
+    return outputs.numpy(), np.concatenate([np.ravel(tf.convert_to_tensor(g)) for g in gradients])
 
 
 def assert_equivalent(model, fast, inputs, training=True, tolerance=1e-4):
@@ -92,13 +92,14 @@ def test_a_model_keeps_its_own_precision_functions_and_penalties(policy, toleran
     assert_equivalent(model, fast, normal(4, 23, 3), tolerance=tolerance)
 
 
-def test_attention_keeps_its_mask():
+def test_attention_keeps_its_mask(capsys):
     ids = keras.Input((6,), dtype="int32")
     x = layers.BatchNormalization()(layers.Embedding(9, 8, mask_zero=True)(ids))
     model = keras.Model(ids, layers.LayerNormalization()(layers.MultiHeadAttention(2, 4)(x, x)))
     inputs = np.array([[1, 2, 3, 0, 0, 0], [4, 5, 6, 7, 8, 0]])
     fast = kp.accelerate(model)
-    np.testing.assert_allclose(fast(inputs, training=True), model(inputs, training=True), atol=1e-4)
+    assert "MultiHeadAttention has no fast form" in capsys.readouterr().err
+    assert_equivalent(model, fast, inputs)
 
 
 def test_shared_layers_stay_shared_across_nested_models():
@@ -152,10 +153,25 @@ def test_it_trains_as_the_original_does_and_the_files_open_in_both(tmp_path):
         np.testing.assert_allclose(one(inputs), twin(inputs), atol=1e-5)
 
 
-def test_a_sequential_model_that_is_not_built_yet():
-    fast = kp.accelerate(keras.Sequential([layers.Conv1D(2, 3)]))
-    assert kinds(fast) == {kp.layers.Conv1D}
-    assert fast(normal(1, 5, 3)).shape == (1, 3, 2)
+def test_a_model_that_is_not_built_yet_still_shares_its_weights(capsys):
+    model = keras.Sequential([layers.Conv1D(2, 3, name="first"), layers.Dense(1)])
+    fast = kp.accelerate(model)
+    assert "first (it is not built yet" in capsys.readouterr().err
+    np.testing.assert_array_equal(fast(normal(1, 5, 3)), model(normal(1, 5, 3)))
+
+
+def test_a_layer_that_a_wrapper_holds_too_stays_one_layer(capsys):
+    shared, inputs = layers.Conv1D(3, 1, name="shared"), keras.Input((5, 3))
+    wrapped = layers.TimeDistributed(shared)(layers.Reshape((1, 5, 3))(shared(inputs)))
+    fast = kp.accelerate(keras.Model(inputs, layers.Conv2D(2, 1, name="own")(wrapped)))
+    assert fast.get_layer("shared") is shared
+    assert type(fast.get_layer("own")) is kp.layers.Conv2D
+    assert "shared (a layer that is left holds it too)" in capsys.readouterr().err
+
+
+def test_a_sparse_input_stays_sparse():
+    model = keras.Sequential([keras.Input((9,), sparse=True), layers.Dense(1)])
+    assert kp.accelerate(model).inputs[0].sparse
 
 
 def test_what_is_left_is_listed(capsys):
