@@ -65,7 +65,7 @@ def test_one_image_matches_keras(assert_matches, use_device, route, mode):
 
 
 @pytest.mark.parametrize(("units", "batch"), [((), 2), (("bfloat16",), 1)])
-def test_one_image_is_doubled_only_without_avx512(training_ops, use_device, units, batch):
+def test_one_image_is_doubled_only_without_bfloat16_units(training_ops, use_device, units, batch):
     use_device("CPU", *units)
     ops = training_ops(layers.Conv2D(5, 3), (1, 7, 9, 4))
     assert [op.inputs[0].shape[0] for op in ops if op.type == "Conv2D"] == [batch]

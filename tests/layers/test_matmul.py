@@ -64,11 +64,17 @@ def test_a_widened_gradient_overflows_where_float16_would(use, xla):
     assert gradient(inputs, tf.fill((2, 1), 0.1)).numpy().ravel().tolist() == [6e4, np.inf]
 
 
-def test_few_rows_and_many_score_alike():
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("device", [PLAIN_CPU, Device("GPU", "any", ())], ids=["CPU", "GPU"])
+def test_few_rows_and_many_score_alike_and_only_a_cpu_tells_them_apart(use, device, dtype):
+    use(device)
     chance = np.random.default_rng(0)
-    table = chance.normal(size=(9, 5)).astype("float32")
-    spec = tf.TensorSpec((None, 5))
-    score = tf.function(lambda rows: score_rows(rows, table), input_signature=[spec])
-    for count in (3, 100):
-        rows = chance.normal(size=(count, 5)).astype("float32")
-        np.testing.assert_allclose(score(rows), rows @ table.T, atol=1e-5)
+    table = chance.integers(-4, 5, (9, 5)).astype("float32")  # sums that every type holds
+    spec = tf.TensorSpec((None, 5), dtype)
+    score = tf.function(lambda rows: score_rows(rows, table)).get_concrete_function(spec)
+    assert any("If" in op.type for op in score.graph.get_operations()) != device.is_gpu
+    for count in (3, 101):
+        rows = chance.integers(-4, 5, (count, 5)).astype("float32")
+        np.testing.assert_array_equal(
+            tf.cast(score(tf.cast(rows, dtype)), "float32"), rows @ table.T
+        )

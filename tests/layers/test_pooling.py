@@ -14,6 +14,14 @@ def test_matches_keras(assert_matches, kind, data_format, precision):
     assert_matches(fast, stock, (2, 7, 8, 5), "batch")
 
 
+@pytest.mark.parametrize("kind", ["MaxPooling2D", "AveragePooling2D"])
+@pytest.mark.parametrize(("device", "inside"), [("CPU", "float32"), ("GPU", "float16")])
+def test_float16_is_widened_only_on_a_cpu(training_ops, use_device, kind, device, inside):
+    use_device(device)
+    ops = training_ops(getattr(layers, kind)(2, dtype="mixed_float16"), (2, 4, 4, 3))
+    assert [op.outputs[0].dtype.name for op in ops if "Pool" in op.type] == [inside] * 2
+
+
 @pytest.mark.parametrize("device", ["CPU", "GPU"])
 def test_a_margin_never_wins_the_maximum(use_device, device):
     use_device(device)
