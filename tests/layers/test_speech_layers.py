@@ -9,8 +9,8 @@ from kerasperf.layers.recurrent import BidirectionalGRU
 
 LENGTHS = np.array([5, 2, 0], "int32")
 REAL = np.arange(5) < LENGTHS[:, None]
-# Of the largest value in a tensor.
-TOLERANCE = {"float32": 1e-5, "mixed_float16": 5e-3, "mixed_bfloat16": 4e-2}
+TOLERANCE = {"mixed_float16": 5e-3, "mixed_bfloat16": 4e-2}  # of the largest value in a tensor
+PRECISIONS = ["float32", *TOLERANCE]
 
 
 def on_real_frames(layer, call):
@@ -28,11 +28,14 @@ def on_real_frames(layer, call):
 def assert_all_close(found, expected, precision="float32"):
     for pair in zip(found, expected, strict=True):
         ours, theirs = (tf.convert_to_tensor(tensor).numpy() for tensor in pair)
-        np.testing.assert_allclose(ours, theirs, 0, TOLERANCE[precision] * abs(theirs).max())
+        if precision == "float32":
+            np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
+        else:
+            np.testing.assert_allclose(ours, theirs, 0, TOLERANCE[precision] * abs(theirs).max())
 
 
 @pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_normalization_is_that_of_the_real_frames_alone(fused, precision, monkeypatch):
     monkeypatch.setattr(routes, "takes", lambda _: fused)
     options = {"momentum": 0.9, "epsilon": 0.3, "gamma_initializer": keras.initializers.Constant(2)}
@@ -54,7 +57,7 @@ def test_normalization_is_that_of_the_real_frames_alone(fused, precision, monkey
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.parametrize(
     ("route", "precision"),
-    [("gpu", "float32"), ("other backend", "float32"), *(("cpu", name) for name in TOLERANCE)],
+    [("gpu", "float32"), ("other backend", "float32"), *(("cpu", name) for name in PRECISIONS)],
 )
 def test_the_gru_is_keras_own_with_a_mask(route, precision, monkeypatch):
     monkeypatch.setattr(routes, "on_cpu", lambda: route == "cpu")

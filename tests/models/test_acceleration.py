@@ -98,6 +98,7 @@ def test_attention_keeps_its_mask(capsys):
     model = keras.Model(ids, layers.LayerNormalization()(layers.MultiHeadAttention(2, 4)(x, x)))
     inputs = np.array([[1, 2, 3, 0, 0, 0], [4, 5, 6, 7, 8, 0]])
     fast = kp.accelerate(model)
+    np.testing.assert_allclose(fast(inputs, training=True), model(inputs, training=True), atol=1e-4)
     assert "MultiHeadAttention has no fast form" in capsys.readouterr().err
     assert_equivalent(model, fast, inputs)
 
