@@ -21,6 +21,7 @@ from kerasperf.backend.adapter import AROUND_STEP, PHASES, Adapter, wrap_class
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.backend.internals import layers_of
 from kerasperf.optimizers.batch.step import Step, announced, running
+from kerasperf.optimizers.held import optimizers_in, optimizers_of
 
 
 class Bindable(Optimizer):
@@ -39,7 +40,7 @@ class Bindable(Optimizer):
 
     def _part_from_averages(self, variables: Sequence[Variable]) -> None:
         """On JAX a weight now shares its average's buffer, which `evaluate` would use up."""
-        if any(optimizer.use_ema for optimizer in _optimizers_in(self)):
+        if any(optimizer.use_ema for optimizer in optimizers_in(self)):
             for variable in () if backend.steps.ASSIGNS_IN_PLACE else variables:
                 variable.assign(keras.ops.copy(variable))
 
@@ -65,11 +66,6 @@ def bind_optimizers(model: keras.Model) -> None:
             optimizer.bind(model)
 
 
-def optimizers_of(model: keras.Model) -> list[Optimizer]:
-    """Its attributes that are optimizers, those in its lists and dicts, and those within them."""
-    return list({id(one): one for one in _optimizers_in(vars(model))}.values())
-
-
 def micro_batches_of(model: keras.Model) -> int:
     """How many of its steps make one update."""
     return max((getattr(one, "accumulation_steps", 1) for one in optimizers_of(model)), default=1)
@@ -90,15 +86,6 @@ wrap_class(keras.Model, "make_train_function", _bound_first)
 def holds(model: keras.Model, optimizer: Optimizer) -> bool:
     """Whether it is an attribute of the model, or within one."""
     return any(found is optimizer for found in optimizers_of(model))
-
-
-def _optimizers_in(value: Any) -> Iterator[Optimizer]:
-    if isinstance(value, Optimizer):
-        yield value
-        value = getattr(value, "inner_optimizer", None), getattr(value, "optimizers", None)
-    if isinstance(value, list | tuple | dict):
-        for member in list(value.values() if isinstance(value, dict) else value):
-            yield from _optimizers_in(member)
 
 
 def find_step(optimizer: Optimizer) -> Step | None:

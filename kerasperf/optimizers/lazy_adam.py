@@ -65,11 +65,12 @@ class LazyAdam(LazyOptimizer):
             self._velocity_hats = self.add_optimizer_variables(variables, "velocity_hat")
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        rate = self._rate(learning_rate, variable.dtype)
-        is_plain = not (self._is_lazy(variable) or self.amsgrad)
-        if not (is_plain and backend.tensors.fused_adam(self, gradient, variable, rate)):
-            state, rule = self.step_of(variable, learning_rate)
-            self._update(state, gradient, rule)
+        if not (self._is_lazy(variable) or self.amsgrad):
+            rate = self._rate(learning_rate, variable.dtype)
+            if backend.tensors.fused_adam(self, gradient, variable, rate):
+                return
+        state, rule = self.step_of(variable, learning_rate)
+        self._update(state, gradient, rule)
 
     def step_of(self, variable: Any, learning_rate: Any) -> tuple[list[Any], Rule]:
         """The variable with its slots, and the rule that takes any of their rows a step on."""

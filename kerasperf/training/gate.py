@@ -11,8 +11,8 @@ import keras
 from kerasperf.backend.adapter import Adapter, wrap_class
 from kerasperf.distribute import job
 from kerasperf.distribute.sharding.fingerprints import gather
-from kerasperf.optimizers.binding import optimizers_of
 from kerasperf.optimizers.distributed import DistributedOptimizer
+from kerasperf.optimizers.held import optimizers_of
 from kerasperf.training.adapting import adapt, is_adapted
 from kerasperf.training.job_adapt.adapt import adapt_on_all_data
 from kerasperf.training.job_predict.predict import predict_all_rows

@@ -16,8 +16,8 @@ from kerasperf.backend.interface.tensors import Variable
 from kerasperf.callbacks.checkpoint.timing import GO_ON, Timing
 from kerasperf.distribute import job, replicas
 from kerasperf.distribute.agreement import poll
-from kerasperf.optimizers.binding import optimizers_of
 from kerasperf.optimizers.distributed import DistributedOptimizer, driver_of
+from kerasperf.optimizers.held import optimizers_of
 from kerasperf.optimizers.update.statistics import possible_statistics
 from kerasperf.runtime.errors import JobError
 
@@ -44,16 +44,17 @@ def for_this_rank(callbacks: list[Any]) -> list[Any]:
     ]
 
 
+def run_alone(run: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    with job.alone():
+        return run(*given, **named)
+
+
 @contextlib.contextmanager
 def evaluating_alone(model: keras.Model, callbacks: list[Any]) -> Iterator[None]:
     """Within this, a user's subclass of a writer that calls `evaluate` waits for no other rank."""
 
-    def evaluate(run: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        with job.alone():
-            return run(*given, **named)
-
     def hook(run: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        with replaced(model, evaluate=functools.partial(evaluate, model.evaluate)):
+        with replaced(model, evaluate=functools.partial(run_alone, model.evaluate)):
             return run(*given, **named)
 
     with contextlib.ExitStack() as stack:

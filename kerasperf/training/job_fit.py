@@ -18,6 +18,7 @@ from kerasperf.training.job_callbacks import (
     closing_for,
     evaluating_alone,
     for_this_rank,
+    run_alone,
     share_weights,
 )
 
@@ -36,7 +37,7 @@ class JobFit:
         adapter.wrap("fit", JobFit, self._fit)
         adapter.wrap("evaluate", JobFit, self._evaluate)
         adapter.wrap("train_on_batch", JobFit, one_batch.divided)
-        adapter.wrap("test_on_batch", JobFit, _alone)
+        adapter.wrap("test_on_batch", JobFit, run_alone)
         for name in (f"{phase}_function" for phase in PHASES):
             adapter.wrap(f"make_{name}", JobFit, functools.partial(self._make, name))
         make_saves_atomic(self._model)
@@ -79,11 +80,6 @@ class JobFit:
             setattr(self._model, name, self._set_aside.pop((name, job.size()), None))
         self._sizes[name] = job.size()
         return make(*given, **named)
-
-
-def _alone(run: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    with job.alone():
-        return run(*arguments, **options)
 
 
 def _by_name(method: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

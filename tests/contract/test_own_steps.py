@@ -1,5 +1,7 @@
 """A step or a loss of the user's own reads and writes what it would under stock Keras."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -101,3 +103,35 @@ def test_a_make_function_with_no_arguments_is_called_with_none():
     kp.compile(ours, "sgd", "mse")
     theirs.compile("sgd", "mse")
     assert ours.evaluate(*data(), verbose=0) == pytest.approx(theirs.evaluate(*data(), verbose=0))
+
+
+@tensorflow_only
+def test_two_optimizers_in_a_list_count_as_two():
+    """A sum that the first is given must not set the weight of the second's mean."""
+    import tensorflow as tf
+
+    def train_step(model, optimizers, batch):
+        for optimizer, reduce, weight in zip(
+            optimizers, (tf.reduce_sum, tf.reduce_mean), model.trainable_weights, strict=True
+        ):
+            with tf.GradientTape() as tape:
+                loss = reduce((model(batch[0]) - batch[1]) ** 2)
+            optimizer.apply(tape.gradient(loss, [weight]), [weight])
+        return {"error": loss}
+
+    x = np.random.default_rng(0).standard_normal((8, 3), "float32")
+    found = []
+    for accumulation_steps in (2, 1):
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, None, True, "ones")])
+        model.pair = [
+            kp.DistributedOptimizer(
+                keras.optimizers.SGD(0.1), accumulation_steps=accumulation_steps
+            )
+            for _ in range(2)
+        ]
+        model.pair[0].learning_rate = 0.0
+        model.train_step = functools.partial(train_step, model, model.pair)
+        kp.compile(model, "sgd")
+        model.fit(x, x[:, :1] + 5, 8 // accumulation_steps, shuffle=False, verbose=0)
+        found.append(model.get_weights()[1])
+    np.testing.assert_allclose(*found, rtol=1e-5)

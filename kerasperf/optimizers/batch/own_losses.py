@@ -21,6 +21,7 @@ from kerasperf.backend.interface.steps import Batch
 from kerasperf.backend.interface.tensors import Tensor
 from kerasperf.optimizers.batch.layers import with_moving_moments
 from kerasperf.optimizers.batch.terms import Terms
+from kerasperf.optimizers.held import optimizers_of
 
 _KINDS = "_kerasperf_reductions"  # of a layer: what is known of its losses, by call and place
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -50,7 +51,7 @@ def weigh_own_step(model: keras.Model, terms: Terms, batch: Batch) -> None:
         with replaced(terms, watch=None):  # calling it ends the trace
             return backend.steps.differentiated_loss(model, batch)
 
-    has_one = sum(isinstance(v, keras.optimizers.Optimizer) for v in vars(model).values()) == 1
+    has_one = len(optimizers_of(model, inner=False)) == 1
     is_built = all(layer.built for layer in internals.layers_of(model)[1:])
     if terms.is_watching and has_one and is_built:
         terms.weigh_step(*_reduction(model, "train_step", loss_of, ((batch,), {}), terms))

@@ -105,14 +105,9 @@ class Terms:
         self._place, amount = None, None if amount is None else ops.stop_gradient(amount)
         return self._weighed(Term(None, ops.sum(value), amount, is_added=is_added), ())
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         """For a loss that is called by another, or by a metric."""
-        was_watching, self.is_watching = self.is_watching, False
-        try:
-            yield
-        finally:
-            self.is_watching = was_watching
+        return replaced(self, is_watching=False)
 
     def watch(
         self,
