@@ -36,7 +36,7 @@ from kerasperf.distribute import job
 from kerasperf.distribute.exchange import buckets
 from kerasperf.distribute.exchange.exchange import Slot
 from kerasperf.models.transformer import Transformer
-from kerasperf.optimizers.update import rows
+from kerasperf.optimizers.update import rows, update
 
 in_waves = mock.patch.object(buckets, "WAVE_BYTES", 1)  # as a large model's gradients travel
 
@@ -71,9 +71,12 @@ def by_rows():
         model = embedding_model(kp.rank(), vocabulary)
         kp.compile(model, adagrad(), "mse", **options)
         arrays = token_data(ROWS_EXAMPLES, 0, vocabulary)
-        return train(model, arrays, options.get("accumulation_steps", 1))
+        with mock.patch.object(update, "apply_rows", wraps=update.apply_rows) as spy:
+            found = train(model, arrays, options.get("accumulation_steps", 1))
+        return {**found, "by_rows": spy.called}
 
-    return {"100": run(100, jit_compile=True, accumulation_steps=2), "4": run(4)}
+    windows = {"jit_compile": True, "accumulation_steps": 2}
+    return {"1000": run(1000), "999": run(999, **windows), "4": run(4)}
 
 
 def sparse_gather():

@@ -24,9 +24,10 @@ WHOLE_JOB = [
     "eager_first_step", "statistics_and_seeds", "evaluation", "stops_and_files",
     "custom_step", "own_compiled_step", "loop_in_a_method", "different_lengths",
     "callbacks_on_one_rank", "alone", "refusals", "one_batch", "writer_that_evaluates",
+    "by_rows",
 ]  # fmt: skip
 OWN = {
-    "tensorflow": ["two_optimizers", "by_rows", "noise_in_a_step"],
+    "tensorflow": ["two_optimizers", "noise_in_a_step"],
     "jax": ["host_reads"],
 }  # by backend
 ENGINES = ("tensorflow", "gloo", "mpi", "jax")
@@ -129,11 +130,12 @@ def test_no_route_changes_the_result(results, job, case, vocabulary, route):
         assert list(rank["report"]["routes"].values()) == [{"dense": 0, "gather": 0, route: 6}]
 
 
-@on(SOME[:2])
-@pytest.mark.parametrize("vocabulary", [100, 4])
+@on(SOME)
+@pytest.mark.parametrize("vocabulary", [1000, 999, 4])
 def test_an_update_by_rows_gives_the_same(results, job, vocabulary):
     ranks = [rank[str(vocabulary)] for rank in results(job, "by_rows")]
     assert_one_worker_result(ranks, table_alone(vocabulary, adagrad, ROWS_EXAMPLES))
+    assert all(rank["by_rows"] for rank in ranks) or vocabulary == 4
 
 
 @on(EVERY)

@@ -5,7 +5,7 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-from backends import ON_JAX, jax_only, tensorflow_only
+from backends import ON_JAX, jax_only
 from keras.optimizers import SGD, Adagrad
 from toy import assert_same_weights, embedding_model, fit, seeded, token_data
 
@@ -107,7 +107,6 @@ def test_a_model_of_tables_alone_with_one_looked_up_twice(by_rows):
     assert_same_weights(model, stock)
 
 
-@tensorflow_only
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_window_sums_rows_also_across_a_save(by_rows, is_loaded, tmp_path):
     model = ours(Adagrad(0.3), accumulation_steps=2)
@@ -117,6 +116,15 @@ def test_a_window_sums_rows_also_across_a_save(by_rows, is_loaded, tmp_path):
         fit(model := ours(Adagrad(0.3), accumulation_steps=2), X[:4] + 1, Y[:4])
         model.load_weights(tmp_path / "open.weights.h5")
     fit(model, X[4:], Y[4:], batch_size=4)
+    assert by_rows.called
+    assert_same_weights(model, in_stock_keras(Adagrad(0.3), batch_size=8))
+
+
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"steps_per_execution": 3}])
+def test_a_window_of_batches_of_different_sizes(by_rows, options):
+    cuts = [slice(0, 2), slice(2, 8), slice(8, 15), slice(15, 16)]
+    model = ours(Adagrad(0.3), accumulation_steps=2, **options)
+    model.fit(((X[cut], Y[cut]) for cut in cuts), shuffle=False, verbose=0)
     assert by_rows.called
     assert_same_weights(model, in_stock_keras(Adagrad(0.3), batch_size=8))
 

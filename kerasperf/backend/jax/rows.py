@@ -3,20 +3,25 @@
 A table's gradient is a scatter-add of rows into zeros. `of` asks for those rows by searching the
 result, which is right anywhere, but slow. `without_tables` then rewrites the step's trace to take
 them from the scatter's operands, so that the table of zeros is never made.
+
+Shapes are fixed, so indices are filled up: with 0 beside zeros, or with one past the table's end.
 """
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 from jax.extend import core
 
+from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.interface.tensors import Rows, Tensor, Variable
 from kerasperf.backend.jax import staging
+from kerasperf.backend.jax.restaging import restaged as restaged
 from kerasperf.backend.jax.sparse import is_lookup, rows_looked_up
 
 NUMBER_MAY_VARY = False
@@ -32,7 +37,7 @@ def of(gradient: Tensor, variable: Variable) -> Rows:
 
 
 def read(variable: Variable, indices: Tensor) -> Tensor:
-    return variable.value[indices]
+    return variable.value.at[indices].get(mode="fill", fill_value=0)
 
 
 def add(variable: Variable, rows: Rows) -> None:
@@ -43,8 +48,51 @@ def clear(variable: Variable, indices: Tensor) -> None:
     variable.assign(variable.value.at[indices].set(0))
 
 
-def touched() -> NoReturn:
-    raise NotImplementedError("JAX's shapes are fixed.")
+def whole(rows: Rows, variable: Variable) -> Tensor:
+    return jnp.zeros(variable.shape, variable.dtype).at[rows.indices].add(rows.values)
+
+
+def distinct(indices: Tensor, count: int, variable: Variable) -> Tensor:
+    return jnp.unique(indices, size=count, fill_value=variable.shape[0])
+
+
+def touched(micro_batches: int) -> "_Touched":
+    return _Touched(micro_batches)
+
+
+def looking_up(model: keras.Model, run: Callable[[Batch], Logs], batch: Batch) -> Logs:
+    return run(batch)  # nothing is copied here
+
+
+class _Touched:
+    """The host keeps each micro-batch's indices, which stay on the device."""
+
+    def __init__(self, micro_batches: int) -> None:
+        self._in_window, self._step = micro_batches, None
+        self._noted: list[jax.Array] = []
+
+    def note(self, indices: Tensor, step: Tensor, is_first: Tensor) -> None:
+        def keep(given: list[jax.Array]) -> tuple[()]:
+            indices, self._step = jax.tree.map(jnp.copy, given)  # the step may write over them
+            self._noted = [*self._noted[1 - self._in_window :], indices]
+            return ()
+
+        more = (1 << (len(indices) - 1).bit_length()) - len(indices)  # few sizes, few programs
+        staging.outside(keep, [jnp.pad(indices, (0, more)), step.value], ())
+
+    def indices(self, step: Tensor, sums: list[Variable]) -> Tensor:
+        raise NotImplementedError("JAX's shapes are fixed.")
+
+    def take(self) -> Tensor | None:
+        noted, self._noted = self._noted, []
+        return jnp.concatenate(sorted(noted, key=len)) if len(noted) == self._in_window else None
+
+    def catch_up(self, step: int, micro_step: int) -> None:
+        if len(self._noted) != micro_step or self._step != step:
+            self.forget()
+
+    def forget(self) -> None:
+        self._noted = []
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -60,7 +60,7 @@ def outside(function: Callable[[Tree], Tree], arguments: Tree, like: Tree) -> Tr
     def run(*values: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(function(given.unflatten(values)))
 
-    return returned.unflatten(_record(lambda _: run, leaves, shapes))
+    return returned.unflatten(record(lambda _: run, leaves, shapes))
 
 
 def has_outside(traced: core.ClosedJaxpr) -> bool:
@@ -137,7 +137,7 @@ def branch_on_host(
 
         return run
 
-    return _record(operation, operands, otherwise)
+    return record(operation, operands, otherwise)
 
 
 def distinct(values: Tree) -> Tree:
@@ -152,7 +152,8 @@ def distinct(values: Tree) -> Tree:
     return jax.tree.map(own, values)
 
 
-def _record(operation: Operation, operands: Sequence[Any], like: Sequence[Any]) -> list[jax.Array]:
+def record(operation: Operation, operands: Sequence[Any], like: Sequence[Any]) -> list[jax.Array]:
+    """Puts an operation between two segments of the step that is being traced."""
     results = tuple(jax.core.ShapedArray(value.shape, value.dtype) for value in like)
     return _OUTSIDE.bind(*map(jnp.asarray, operands), operation=operation, results=results)
 

@@ -1,8 +1,17 @@
 """`interface.rows.RowOperations`, for TensorFlow."""
 
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import keras
 import tensorflow as tf
 
+from kerasperf.backend import internals
+from kerasperf.backend.adapter import replaced
 from kerasperf.backend.interface.rows import Touched
+from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.interface.tensors import Rows, Tensor, Variable
 from kerasperf.backend.tensorflow.tensors import is_compiling, own_variable, summed_rows
 
@@ -33,17 +42,43 @@ def clear(variable: Variable, indices: Tensor) -> None:
     own_variable(variable).scatter_update(tf.IndexedSlices(zeros, indices))
 
 
+def looking_up(model: keras.Model, run: Callable[[Batch], Logs], batch: Batch) -> Logs:
+    def call(layer: keras.layers.Embedding, inputs: Tensor) -> Tensor:
+        is_cast = not isinstance(layer.embeddings.value, tf.Variable)
+        if is_cast or not isinstance(inputs, tf.Tensor):
+            return keras.layers.Embedding.call(layer, inputs)
+        ids = keras.ops.cast(inputs, "int64")
+        ids = keras.ops.where(ids < 0, ids + layer.input_dim, ids)
+        return keras.ops.cast(read(layer.embeddings, ids), layer.compute_dtype)
+
+    with contextlib.ExitStack() as stack:
+        for layer in internals.layers_of(model):
+            is_plain = type(layer) is keras.layers.Embedding and "call" not in vars(layer)
+            if is_plain and layer.built and not (layer.lora_enabled or layer.quantization_mode):
+                stack.enter_context(replaced(layer, call=functools.partial(call, layer)))
+        return run(batch)
+
+
 def not_zero(table: Tensor) -> Tensor:
     """The indices of the rows that are not all zero. NaN is not zero."""
     is_used = tf.reduce_any(tf.not_equal(table, 0), list(range(1, len(table.shape))))
     return tf.cast(tf.where(is_used)[:, 0], tf.int32)
 
 
-def touched() -> Touched:
+def touched(micro_batches: int) -> Touched:
     return _Touched()
 
 
+def _for_fixed_shapes(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError("TensorFlow's graph counts its rows as it runs.")
+
+
+whole = distinct = restaged = _for_fixed_shapes
+
+
 class _Touched:
+    take = _for_fixed_shapes
+
     def __init__(self) -> None:
         with tf.init_scope(), tf.device("CPU"):
             self._indices = tf.Variable(tf.zeros([0], tf.int32), shape=[None], trainable=False)
@@ -62,6 +97,9 @@ class _Touched:
 
         is_whole = self._step == tf.cast(step, tf.int64)
         return tf.unique(tf.cond(is_whole, self._indices.read_value, found))[0]
+
+    def catch_up(self, step: int, micro_step: int) -> None:
+        """`indices` compares the steps itself."""
 
     def forget(self) -> None:
         self._step.assign(-1)

@@ -30,7 +30,8 @@ class Slot:
 
     Attributes:
         sparse: Whether it began so.
-        as_rows: Whether it may be given as `Rows`, and comes back so. Only on TensorFlow.
+        as_rows: Whether it may be given as `Rows`, and comes back so. On JAX it must be, with as
+            many on every worker.
     """
 
     name: str

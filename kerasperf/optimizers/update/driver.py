@@ -22,13 +22,13 @@ from kerasperf.distribute.saves import make_saves_atomic
 from kerasperf.optimizers.batch.part import CollectiveInXlaError, examples_in
 from kerasperf.optimizers.batch.step import Step
 from kerasperf.optimizers.binding import find_sparse_in
+from kerasperf.optimizers.update.gradients import Gradients
 from kerasperf.optimizers.update.guard import Guard
 from kerasperf.optimizers.update.loss_scale import LossScale
 from kerasperf.optimizers.update.passes import NoRoomError, of_all_passes
-from kerasperf.optimizers.update.rows import looking_up
 from kerasperf.optimizers.update.state import State
 from kerasperf.optimizers.update.statistics import KeptStatistics, settling, statistics_in_place
-from kerasperf.optimizers.update.update import Gradients, Update
+from kerasperf.optimizers.update.update import Update
 from kerasperf.runtime.errors import JobError
 from kerasperf.runtime.notices import notice
 
@@ -72,6 +72,7 @@ class Driver:
         """Catches up with variables that have been loaded in the middle of a `fit`."""
         if not keep_window:
             self._update.empty_window()
+        self._state.forget_rows()
         self._catch_up()
 
     def apply(
@@ -163,13 +164,15 @@ class Driver:
         return self._state.trained if model is None else model.trainable_weights
 
     def _make(self, model: keras.Model, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        has_tables = any(map(self._update.takes_rows, _possible_tables(model)))
+        is_made = model.train_function is not None and not (any(given) or any(named.values()))
+        has_tables = not is_made and any(map(self._update.takes_rows, _possible_tables(model)))
         if has_tables and backend.steps.CUTS_AT_COLLECTIVES:  # which also reads their rows
             find_sparse_in(model)
             Adapter.of(model).compile_step_with(backend.steps.cut, "train")
         elif has_tables:
+            wrapper = functools.partial(backend.rows.looking_up, model)
             for phase in PHASES:
-                Adapter.of(model).wrap_step(looking_up, functools.partial(looking_up, model), phase)
+                Adapter.of(model).wrap_step(backend.rows.looking_up, wrapper, phase)
         made = run(*given, **named)
         self._hook(model, is_running=False)
         return made

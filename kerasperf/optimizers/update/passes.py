@@ -10,9 +10,9 @@ from keras import ops
 
 from kerasperf import backend
 from kerasperf.optimizers.batch.step import Step
-from kerasperf.optimizers.binding import optimizers_of
+from kerasperf.optimizers.held import optimizers_of
+from kerasperf.optimizers.update.gradients import Gradients
 from kerasperf.optimizers.update.state import State
-from kerasperf.optimizers.update.update import Gradients
 from kerasperf.runtime.errors import InputError
 
 

@@ -5,9 +5,8 @@ Adagrad and LazyAdam. Weight decay, EMA and constraints touch every row, and so 
 """
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -17,7 +16,6 @@ from keras.optimizers import SGD, Adagrad, Optimizer
 from kerasperf import backend
 from kerasperf.backend import internals
 from kerasperf.backend.adapter import replaced
-from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.interface.tensors import Rows, Rule, Tensor, Variable
 from kerasperf.backend.stock_optimizers import is_special
 from kerasperf.optimizers.lazy_adam import LazyAdam
@@ -35,25 +33,6 @@ def takes_rows(optimizer: Optimizer, variable: Variable) -> bool:
         return "update_step" not in vars(optimizer)
     is_idle = type(optimizer) is Adagrad or (type(optimizer) is SGD and not optimizer.momentum)
     return is_idle and not is_special(optimizer)
-
-
-def looking_up(model: keras.Model, run: Callable[[Batch], Logs], batch: Batch) -> Logs:
-    """Wraps a step on TensorFlow, which copies a table that Keras's `Embedding` reads whole."""
-
-    def call(layer: keras.layers.Embedding, inputs: Tensor) -> Tensor:
-        is_dense = type(inputs).__name__ in ("SymbolicTensor", "EagerTensor")
-        if not is_dense or not hasattr(layer.embeddings.value, "assign"):  # it has been cast
-            return keras.layers.Embedding.call(layer, inputs)
-        ids = ops.cast(inputs, "int64")
-        ids = ops.where(ids < 0, ids + layer.input_dim, ids)
-        return ops.cast(backend.rows.read(layer.embeddings, ids), layer.compute_dtype)
-
-    with contextlib.ExitStack() as stack:
-        for layer in internals.layers_of(model):
-            is_plain = type(layer) is keras.layers.Embedding and "call" not in vars(layer)
-            if is_plain and layer.built and not (layer.lora_enabled or layer.quantization_mode):
-                stack.enter_context(replaced(layer, call=functools.partial(call, layer)))
-        return run(batch)
 
 
 @contextlib.contextmanager

@@ -88,6 +88,10 @@ class State:
             return
         for name, variable in self._stored.items():
             variable.assign(store[name])
+        self.forget_rows()
+
+    def forget_rows(self) -> None:
+        """Is called when the `sums` have been assigned to."""
         for rows in self.touched.values():
             rows.forget()
 

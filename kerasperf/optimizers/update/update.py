@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
@@ -13,33 +13,15 @@ from kerasperf.backend.interface.tensors import Rows, Tensor, Variable
 from kerasperf.distribute import job
 from kerasperf.optimizers.batch.part import totals
 from kerasperf.optimizers.inner import innermost, mark_sparse, plain
+from kerasperf.optimizers.update.gradients import Gradients
 from kerasperf.optimizers.update.loss_scale import LossScale
+from kerasperf.optimizers.update.row_counts import with_settled_rows
 from kerasperf.optimizers.update.rows import apply_rows, globally_clipped, takes_rows
 from kerasperf.optimizers.update.state import State
 from kerasperf.optimizers.update.workers import Workers
 
 if TYPE_CHECKING:
     from kerasperf.optimizers.distributed import DistributedOptimizer
-
-
-@dataclasses.dataclass(frozen=True)
-class Gradients:
-    """One micro-batch's gradients, by their variables' places in `State.trained`.
-
-    Attributes:
-        dense: Those that exist: whole, or for a place in `indices` only those rows.
-        shares: m and w, where the update is Σ m·gradient / Σ w over all its batches.
-        places: All the variables that were offered, with a gradient or without.
-        scaled: Whether they carry the loss scale.
-        groups: For losses that count by an amount of their own, that w and their m·gradient.
-    """
-
-    dense: dict[int, Tensor]
-    shares: tuple[Tensor, Tensor]
-    places: tuple[int, ...]
-    scaled: bool
-    groups: list[tuple[Tensor, dict[int, Tensor]]] = dataclasses.field(default_factory=list)
-    indices: dict[int, Tensor] = dataclasses.field(default_factory=dict)
 
 
 class Update:
@@ -80,22 +62,21 @@ class Update:
 
     def takes_rows(self, variable: Variable) -> bool:
         """Whether a sparse gradient of it is applied as rows. All workers say the same."""
-        optimizer, in_job = self._optimizer, job.size() > 1
-        if (in_job or optimizer.accumulation_steps > 1) and not backend.rows.NUMBER_MAY_VARY:
-            return False
-        is_sent_whole = in_job and optimizer.sparse == "dense"
-        return not is_sent_whole and takes_rows(optimizer.inner_optimizer, variable)
+        is_sent_whole = job.size() > 1 and self._optimizer.sparse == "dense"
+        return not is_sent_whole and takes_rows(self._optimizer.inner_optimizer, variable)
 
     def _keeps_rows(self, variable: Variable) -> bool:
         if job.size() == 1 and self._state.sums and backend.tensors.is_compiling():
             return False  # XLA must know ahead how many rows a window will have
-        lookups = backend.tensors.rows_looked_up(variable) or 0
+        # Otherwise the host counts a window's rows as it closes.
+        is_counted = backend.rows.NUMBER_MAY_VARY or not self._state.sums
+        lookups = (is_counted and backend.tensors.rows_looked_up(variable)) or 0
         return self.takes_rows(variable) and 4 * lookups < variable.shape[0]
 
     def take(self, gradients: Gradients, *, xla: bool = False) -> None:
         """Does the rest. With `xla`, what lies on either side of the exchange is compiled."""
         if self._optimizer.accumulation_steps == 1:
-            self._average_and_apply(gradients, xla)
+            self._with_rows(functools.partial(self._average_and_apply, xla=xla), gradients)
             return
         self._accumulated.update(gradients.dense)
         accumulate = functools.partial(self._accumulate, gradients.indices)
@@ -104,14 +85,17 @@ class Update:
         multiplier, weight = map(ops.convert_to_tensor, gradients.shares)
         is_full = accumulate(gradients.dense, multiplier, weight, gradients.groups)
         # The one branch around a collective. All workers count the same micro-steps.
+        close = functools.partial(self._close_window, xla=xla)
         backend.tensors.branch(
-            is_full, lambda: self._close_window(gradients, xla), self._count_micro_step
+            is_full, lambda: self._with_rows(close, gradients), self._count_micro_step
         )
 
     def start(self) -> None:
         """Catches up with a state that may have been loaded."""
         self._micro_steps = int(self._state.micro_steps)
         self._window_is_older = self.has_open_window()
+        for rows in self._state.touched.values():
+            rows.catch_up(int(self._state.steps), self._micro_steps)
 
     def has_open_window(self) -> bool:
         """Whether micro-batches have been summed that no update has used yet."""
@@ -138,7 +122,7 @@ class Update:
         weight: Tensor,
         groups: list[tuple[Tensor, dict[int, Tensor]]],
     ) -> Tensor:
-        state = self._state
+        state, steps = self._state, self._optimizer.accumulation_steps
 
         def add(sums: list[Variable], place: int, gradient: Tensor) -> None:
             if place in indices:
@@ -147,7 +131,7 @@ class Update:
                 self._optimizer.assign_add(sums[place], gradient)
 
         for place, rows in indices.items():
-            state.touched[place] = state.touched.get(place) or backend.rows.touched()
+            state.touched[place] = state.touched.get(place) or backend.rows.touched(steps)
             state.touched[place].note(rows, state.steps, ops.equal(state.micro_steps, 0))
         for (amount, gradients), (amounts, sums) in zip(groups, state.groups, strict=False):
             amounts.assign_add(amount)
@@ -157,7 +141,7 @@ class Update:
             add(state.sums, place, ops.cast(multiplier, gradient.dtype) * gradient)
         state.window_weight.assign_add(weight)
         state.micro_steps.assign_add(1)
-        return ops.greater_equal(state.micro_steps, self._optimizer.accumulation_steps)
+        return ops.greater_equal(state.micro_steps, steps)
 
     def _count_micro_step(self) -> bool:
         if not self._micro_steps:
@@ -167,14 +151,32 @@ class Update:
             self._micro_steps = 0
         return not self._micro_steps
 
+    def _with_rows(self, then: Callable[[Gradients], None], last: Gradients) -> None:
+        """Gives `then` the indices of the whole window, in a form that the workers can join."""
+        state, tables = self._state, sorted(last.indices)
+        if backend.rows.NUMBER_MAY_VARY or not (state.sums or job.size() > 1):
+            all_sums = [state.sums, *(own for _, own in state.groups)]
+            indices = {
+                place: state.touched[place].indices(state.steps, [own[place] for own in all_sums])
+                for place in (tables if state.sums else ())
+            }
+            then(dataclasses.replace(last, indices=indices or last.indices))
+            return
+        if job.size() > 1:
+            present = self._accumulated if state.sums else last.dense
+            sparse = self.workers.sparse_among(last.places, present, self._most_rows)
+            tables = [place for place in sparse if self.takes_rows(state.trained[place])]
+        else:
+            tables = sorted(state.touched)
+        if not (tables or last.indices):
+            then(last)
+            return
+        variables = [*state.trained, *self._optimizer.variables]
+        with_settled_rows(then, last, tables, state, variables, f"{self.workers.name}.counts")
+
     def _close_window(self, last: Gradients, xla: bool) -> None:
-        state = self._state
+        state, indices = self._state, last.indices
         places = [place for place in last.places if place in self._accumulated]
-        all_sums = [state.sums, *(own for _, own in state.groups)]
-        indices = {
-            place: state.touched[place].indices(state.steps, [own[place] for own in all_sums])
-            for place in last.indices
-        }
 
         def read(own: list[Variable], place: int) -> Tensor:
             if place in indices:
@@ -191,7 +193,7 @@ class Update:
                 for place in places:
                     sums[place] += ops.cast(factor, own[place].dtype) * read(own, place)
         shares = 1.0, backend.tensors.value_of(state.window_weight)
-        window = dataclasses.replace(last, dense=sums, shares=shares, indices=indices)
+        window = dataclasses.replace(last, dense=sums, shares=shares)
         self._average_and_apply(window, xla)
         self.empty_window(places, indices)
 
@@ -207,6 +209,7 @@ class Update:
             factors = (*gradients.shares, scale)
             own = {p: Rows(indices[p], g) if p in indices else g for p, g in dense.items()}
             as_rows = {p for p in gradients.places if self.takes_rows(self._state.trained[p])}
+            as_rows = as_rows if backend.rows.NUMBER_MAY_VARY else set(indices)
             found, sparse = self.workers.average(
                 own,
                 gradients.places,

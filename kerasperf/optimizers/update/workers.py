@@ -3,7 +3,7 @@
 import itertools
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import keras
@@ -87,8 +87,7 @@ class Workers:
             The averages of those that any worker has, and the places that are sparse on any. Of
             those, the ones in `as_rows` come as `Rows`.
         """
-        own = [_DENSE + (place in sparse) if place in gradients else _ABSENT for place in places]
-        kinds = dict(zip(places, self._agree(tuple(places), own), strict=True))
+        kinds = self._agree(tuple(places), gradients, sparse)
         present = {place: kind for place, kind in kinds.items() if kind != _ABSENT}
         slots = {
             place: self._slot(place, kind, place in as_rows) for place, kind in present.items()
@@ -110,6 +109,13 @@ class Workers:
         averages = dict(zip(slots, self._exchanges[key](complete, *factors, lookups), strict=True))
         return averages, {place for place, slot in slots.items() if slot.sparse}
 
+    def sparse_among(
+        self, places: Sequence[int], present: Container[int], sparse: Container[int]
+    ) -> list[int]:
+        """The places whose gradient is sparse on any worker, given those of this one."""
+        kinds = self._agree(tuple(places), present, sparse)
+        return [place for place, kind in kinds.items() if kind == _SPARSE]
+
     def report(self) -> dict[str, Any] | None:
         """The sum of `Exchange.report` over this optimizer's exchanges, if it has had any."""
         reports = [exchange.report() for exchange in self._exchanges.values()]
@@ -126,7 +132,10 @@ class Workers:
         name, (shape, dtype) = replicas.name_of(variable), replicas.spec_of(variable)
         return Slot(name, shape, dtype, is_sparse, is_sparse and as_rows)
 
-    def _agree(self, places: tuple[int, ...], own: list[int]) -> list[int]:
+    def _agree(
+        self, places: tuple[int, ...], present: Container[int], sparse: Container[int]
+    ) -> dict[int, int]:
+        own = [_DENSE + (place in sparse) if place in present else _ABSENT for place in places]
         if not backend.tensors.is_tracing() or places not in self._kinds:
             with backend.tensors.untraced():
                 found = job.engine().gather_objects([places, own], "layout")
@@ -140,7 +149,7 @@ class Workers:
                     "none on any worker in the first step. Compile with a new optimizer when the "
                     "loss changes, or with run_eagerly=True."
                 )
-        return self._kinds[places]
+        return dict(zip(places, self._kinds[places], strict=True))
 
 
 def _zeros(slot: Slot) -> Tensor | Rows:

@@ -63,6 +63,8 @@ def start(placement: Placement, own_address: str, timeout: float) -> None:
     xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
     # XLA reads its flags once, as it starts. The user's own come later, and so win.
     flag = f"--xla_cpu_collective_timeout_seconds={_NO_LIMIT_SECONDS}"
+    # It would wait for the others to compile the same, which their shapes or caches may spare them.
+    flag += " --xla_gpu_shard_autotuning=false"
     with variable_set("XLA_FLAGS", f"{flag} {os.environ.get('XLA_FLAGS', '')}"):
         jax.devices()
 

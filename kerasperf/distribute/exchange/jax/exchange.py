@@ -7,6 +7,7 @@ The hosts agree on the routes, so nothing here waits for the device but a thread
 
 import concurrent.futures
 import functools
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from kerasperf.backend.interface.tensors import Rows
 from kerasperf.backend.jax.staging import outside
 from kerasperf.distribute.engines.engine import Engine, Tensor
 from kerasperf.distribute.engines.jax.mesh import Program, WorkerMesh
@@ -30,6 +32,7 @@ class _Packed(NamedTuple):
     header: jax.Array
     buckets: list[jax.Array]
     tables: list[jax.Array]
+    rows: list[Rows]
 
 
 class MeshExchange(Exchange):
@@ -45,12 +48,20 @@ class MeshExchange(Exchange):
         compression: str | None = None,
     ) -> None:
         super().__init__(engine, name, slots, route, compression)
+        self._as_rows = [i for i in self._tables if slots[i].as_rows]
+        self._whole = [i for i in self._tables if not slots[i].as_rows]
+        self._tables = self._whole + self._as_rows
         self._mesh, self._members = mesh, fill_buckets(self._dense)
         self._pack, self._unpack = jax.jit(self._weigh_and_pack), jax.jit(self._divide_and_unpack)
         self._sum_header = mesh.program(programs.sum_header)
         indices = [self._index(number) for number in range(len(self._members))]
         self._sum_buckets = mesh.program(functools.partial(programs.sum_dense, indices))
         self._sum_table = functools.cache(self._table_program)
+        first = len(self._members) + len(self._whole)
+        self._join_rows = [
+            mesh.program(functools.partial(programs.join_rows, self._index(number)))
+            for number, _ in enumerate(self._as_rows, first)
+        ]
         self._timer = concurrent.futures.ThreadPoolExecutor(1, "kp-exchange")
         self._totals = [0.0] * (len(TOTALS) + len(self._tables))  # the timer's own
         self._fault: str | None = None
@@ -64,8 +75,12 @@ class MeshExchange(Exchange):
         lookups: Lookups = dict,
     ) -> list[Tensor]:
         packed = self._pack(list(gradients), multiplier, weight)
-        summed = outside(functools.partial(self._sum, lookups), packed, packed)
+        like = packed._replace(rows=jax.tree.map(self._of_all_workers, packed.rows))
+        summed = outside(functools.partial(self._sum, lookups), packed, like)
         return self._unpack(summed, divisor)
+
+    def _of_all_workers(self, own: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self._engine.size * len(own), *own.shape[1:]), own.dtype)
 
     def _read_totals(self) -> list[float]:
         totals = self._timer.submit(lambda: list(self._totals)).result()
@@ -73,30 +88,42 @@ class MeshExchange(Exchange):
         return totals
 
     def _weigh_and_pack(
-        self, gradients: list[jax.Array], multiplier: jax.Array, weight: jax.Array
+        self, gradients: list[Tensor], multiplier: jax.Array, weight: jax.Array
     ) -> _Packed:
         def weighted(place: int) -> jax.Array:
+            own = gradients[place].values if place in self._as_rows else gradients[place]
             # In 16 bits, the product could overflow where the average does not.
-            dtype = jnp.promote_types(gradients[place].dtype, jnp.float32)
-            return gradients[place].astype(dtype).reshape(-1) * multiplier.astype(dtype)
+            dtype = jnp.promote_types(own.dtype, jnp.float32)
+            return own.astype(dtype).reshape(-1) * multiplier.astype(dtype)
 
         buckets = [jnp.concatenate(list(map(weighted, members))) for members in self._members]
-        tables = [weighted(i).reshape(self._as_matrix(i)) for i in self._tables]
-        peaks = [jnp.max(jnp.abs(t), initial=0) for t in buckets + tables if self._compressed]
+        tables = [weighted(i).reshape(self._as_matrix(i)) for i in self._whole]
+        rows = [
+            Rows(gradients[i].indices, weighted(i).reshape(-1, self._as_matrix(i)[1]))
+            for i in self._as_rows
+        ]
+        sent = [*buckets, *tables, *(own.values for own in rows)]
+        peaks = [jnp.max(jnp.abs(tensor), initial=0) for tensor in sent if self._compressed]
         header = jnp.stack([value.astype(float).reshape(()) for value in [weight, *peaks]])
-        return _Packed(header, buckets, tables)
+        return _Packed(header, buckets, tables, rows)
 
-    def _divide_and_unpack(self, summed: _Packed, divisor: jax.Array) -> list[jax.Array]:
+    def _divide_and_unpack(self, summed: _Packed, divisor: jax.Array) -> list[Tensor]:
         weight = summed.header[0]
         factor = jnp.where(weight == 0, 0, 1 / (weight * divisor.astype(weight.dtype)))
-        found = dict(zip(self._tables, summed.tables, strict=True))
+        rows = dict(zip(self._as_rows, summed.rows, strict=True))
+        found = dict(zip(self._whole, summed.tables, strict=True))
         for members, bucket in zip(self._members, summed.buckets, strict=True):
             pieces = jax.lax.split(bucket, [self._slots[place].size for place in members])
             found.update(zip(members, pieces, strict=True))
-        return [
-            (found[i] * factor.astype(found[i].dtype)).astype(slot.dtype).reshape(slot.shape)
-            for i, slot in enumerate(self._slots)
-        ]
+
+        def average(place: int, slot: Slot) -> Tensor:
+            total = rows[place].values if slot.as_rows else found[place]
+            total = (total * factor.astype(total.dtype)).astype(slot.dtype)
+            if slot.as_rows:
+                return Rows(rows[place].indices, total.reshape(-1, *slot.shape[1:]))
+            return total.reshape(slot.shape)
+
+        return list(itertools.starmap(average, enumerate(self._slots)))
 
     def _sum(self, lookups: Lookups, own: _Packed) -> _Packed:
         """Runs on the host in every step."""
@@ -123,19 +150,25 @@ class MeshExchange(Exchange):
                 gathered += self._engine.size * capacity * row_bytes
                 if_dense += 2 * dense_bytes
             tables.append(total)
+        rows = []
+        for place, program, part in zip(self._as_rows, self._join_rows, own.rows, strict=True):
+            joined, token = run(f"{name}.{place}.joined", program, (header, part))
+            rows.append(joined)
+            gathered += len(joined.indices) * (self._row_bytes(place) + INDEX_BYTES)
+            if_dense += 2 * self._slots[place].shape[0] * self._row_bytes(place)
         moved = [2 * reduced + gathered, gathered, if_dense]
         self._timer.submit(self._count, all_came, token, moved, too_many)
-        return _Packed(header, buckets, tables)
+        return _Packed(header, buckets, tables, rows)
 
     def _agree_on_capacities(self, lookups: Lookups) -> list[int | None]:
         """How many rows of each table every worker sends, or None where it travels dense."""
-        if not self._tables:
+        if not self._whole:
             return []
         known = lookups()
-        own = [self._slots[i].shape[0] if known.get(i) is None else known[i] for i in self._tables]
+        own = [self._slots[i].shape[0] if known.get(i) is None else known[i] for i in self._whole]
         bounds = self._engine.gather_objects([int(n or 0) for n in own], f"{self._name}.rows")
         capacities: list[int | None] = []
-        for place, needs in zip(self._tables, zip(*bounds, strict=True), strict=True):
+        for place, needs in zip(self._whole, zip(*bounds, strict=True), strict=True):
             # Each capacity is a program to compile, so there are few.
             rows = min(1 << (max(1, *needs) - 1).bit_length(), self._slots[place].shape[0])
             gathers = self._route == "gather" or self._gathering_is_cheaper(
@@ -159,7 +192,7 @@ class MeshExchange(Exchange):
     ) -> None:
         (ready, came), (ended,) = all_came.result(), _times_when_ready(token)
         share = (self._engine.size - 1) / self._engine.size
-        gathers = [k in too_many for k in range(len(self._tables))]
+        gathers = [k in too_many or k >= len(self._whole) for k in range(len(self._tables))]
         took = ended - came
         step = [1, *(count * share for count in moved), came - ready, took, took, *gathers]
         self._totals = [total + value for total, value in zip(self._totals, step, strict=True)]

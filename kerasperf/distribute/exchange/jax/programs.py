@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from kerasperf.backend.interface.tensors import Rows
 from kerasperf.distribute.engines.jax.mesh import AXIS, sum_over_workers
 from kerasperf.distribute.exchange.exchange import BOOST_LOG2_RANGE, LARGEST_SUM_LOG2
 
@@ -41,15 +42,28 @@ def sum_rows(
     (rows,) = jnp.nonzero(touched, size=capacity, fill_value=len(table))
     too_many = jnp.sum(touched) > capacity
     values = jnp.where(too_many, jnp.nan, table.at[rows].get(mode="fill", fill_value=0))
-    gathered = jax.lax.all_gather((rows.astype(jnp.int32), wire.encode(values)), AXIS)
+    rows, values = jax.lax.all_gather((rows.astype(jnp.int32), wire.encode(values)), AXIS)
+    total = _added(jnp.zeros_like(table), rows, values, wire)
+    return total, (too_many & jnp.all(jnp.isfinite(magnitudes))).reshape(1)
 
+
+def join_rows(index: int | None, header_and_own: tuple[jax.Array, Rows], _: object) -> Rows:
+    """Sums the rows of all workers, each of which has as many. The rest are zeros, at row 0."""
+    header, own = header_and_own
+    wire = _Wire(header, index, own.values.dtype)
+    indices, values = jax.lax.all_gather((own.indices, wire.encode(own.values)), AXIS)
+    distinct, places = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=0)
+    zeros = jnp.zeros((indices.size, values.shape[2]), own.values.dtype)
+    return Rows(distinct, _added(zeros, places.reshape(indices.shape), values, wire))
+
+
+def _added(start: jax.Array, places: jax.Array, values: jax.Array, wire: "_Wire") -> jax.Array:
     # One worker's rows at a time: a GPU adds repeated indices in no fixed order, and the workers
     # would then round differently.
     def add(total: jax.Array, part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return total.at[part[0]].add(wire.decode(part[1]), mode="drop"), None
 
-    total, _ = jax.lax.scan(add, jnp.zeros_like(table), gathered)
-    return total, (too_many & jnp.all(jnp.isfinite(magnitudes))).reshape(1)
+    return jax.lax.scan(add, start, (places, values))[0]
 
 
 class _Wire:
