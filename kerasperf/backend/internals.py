@@ -15,6 +15,7 @@ from kerasperf.backend.interface.tensors import Tensor, Variable
 # The method of a model through which each loss that a layer has added goes into the total.
 ADDS_UP_LOSS = "_aggregate_additional_loss"
 MOMENTS = "_moments"  # the method of BatchNormalization that takes the inputs and their mask
+ATTENDS = "_compute_attention"  # the method of MultiHeadAttention between its projections
 
 
 class CompiledLoss(NamedTuple):
@@ -69,6 +70,10 @@ def layers_of(model: keras.Layer) -> list[keras.Layer]:
 
 def accumulator_of(optimizer: keras.optimizers.Adagrad, variable: Variable) -> Variable:
     return optimizer._accumulators[optimizer._get_variable_index(variable)]
+
+
+def attention_dropout(layer: keras.layers.MultiHeadAttention) -> keras.layers.Dropout:
+    return layer._dropout_layer
 
 
 def note_optimizer(model: keras.Model) -> None:

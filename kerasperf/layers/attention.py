@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasperf.layers import routes
 from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.matmul import matmul, project
 
@@ -18,15 +19,25 @@ _HIDDEN = -1e30
 KeysAndValues = tuple[Any, Any]
 
 
+def hiding(is_hidden: Any) -> Any:
+    """The bias that hides these keys."""
+    return ops.cast(is_hidden, "float32") * _HIDDEN
+
+
 def padding_bias(is_real: Any) -> Any:
-    """The bias that hides the keys where `is_real`, of shape (batch, keys), is false."""
-    return ops.cast(ops.logical_not(is_real), "float32")[:, None, None, :] * _HIDDEN
+    """Hides the keys where `is_real`, of shape (batch, keys), is false."""
+    return hiding(ops.logical_not(is_real))[:, None, None, :]
 
 
-def causal_bias(length: Any) -> Any:
-    """The bias that hides from each of `length` positions those after it."""
-    positions = ops.arange(length, dtype="int32")
-    return ops.cast(positions[None, :] > positions[:, None], "float32") * _HIDDEN
+def causal_bias(queries: Any, keys: Any = None) -> Any:
+    """Hides from each of so many positions those after it."""
+    of_keys = ops.arange(queries if keys is None else keys, dtype="int32")
+    return hiding(of_keys[None, :] > ops.arange(queries, dtype="int32")[:, None])
+
+
+def sentence_bias(of_queries: Any, of_keys: Any) -> Any:
+    """Hides other sentences' keys. Both are (batch, length) numbers of sentences."""
+    return hiding(ops.not_equal(of_queries[:, None, :, None], of_keys[:, None, None, :]))
 
 
 class _Attention(keras.layers.Layer):
@@ -51,12 +62,24 @@ class _Attention(keras.layers.Layer):
 
     def _attend(self, queries: Any, keys: Any, values: Any, bias: Any, training: Any) -> Any:
         batch, _, length, depth = ops.shape(queries)
-        scores = matmul(ops.cast(queries, "float32"), ops.cast(keys, "float32"), transpose_b=True)
-        scores = scores * depth**-0.5
-        weights = ops.softmax(scores if bias is None else scores + bias)
-        weights = ops.cast(self.dropout(weights, training=training), values.dtype)
-        mixed = ops.transpose(matmul(weights, values), (0, 2, 1, 3))
+        mixed = self._fused(queries, keys, values, bias, training)
+        if mixed is None:
+            wide = ops.cast(queries, "float32"), ops.cast(keys, "float32")
+            scores = matmul(*wide, transpose_b=True) * depth**-0.5
+            weights = ops.softmax(scores if bias is None else scores + bias)
+            weights = ops.cast(self.dropout(weights, training=training), values.dtype)
+            mixed = ops.transpose(matmul(weights, values), (0, 2, 1, 3))
         return project(ops.reshape(mixed, (batch, length, self.width)), self.output_kernel)
+
+    def _fused(self, queries: Any, keys: Any, values: Any, bias: Any, training: Any) -> Any:
+        if not routes.tries_attention():
+            return None
+        from kerasperf.layers.gpu.attention import attend
+
+        rate = self.dropout.rate if training else 0
+        queries, keys, values = (ops.swapaxes(tensor, 1, 2) for tensor in (queries, keys, values))
+        seed = self.dropout.seed_generator if rate else None
+        return attend(queries, keys, values, bias, rate, seed)
 
 
 class SelfAttention(_Attention):

@@ -25,10 +25,7 @@ class Conv2D(margins.WithMargin, keras.layers.Conv2D):
     """
 
     def call(self, inputs: Any) -> Any:
-        inputs = margins.pad(inputs, self.margin, self.data_format)
-        if not _has_cpu_route(self, inputs):
-            return super().call(inputs)
-        return _call_on_cpu(self, inputs)
+        return convolve(self, margins.pad(inputs, self.margin, self.data_format))
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")
@@ -39,28 +36,38 @@ class Conv1D(keras.layers.Conv1D):
     """
 
     def call(self, inputs: Any) -> Any:
-        if not _has_cpu_route(self, inputs):
-            return super().call(inputs)
-        if self.padding == "causal":
-            time_axis = 1 if self.data_format == "channels_last" else 2
-            past = self.dilation_rate[0] * (self.kernel_size[0] - 1)
-            inputs = ops.pad(inputs, [(past * (axis == time_axis), 0) for axis in range(3)])
-        return _call_on_cpu(self, inputs)
+        return convolve(self, inputs)
 
 
-def _has_cpu_route(layer: Any, inputs: Any) -> bool:
-    return (
-        routes.on_cpu()
-        and routes.takes(inputs)
-        and layer.groups == 1
-        and len(inputs.shape) == layer.rank + 2
-    )
+def convolve(layer: Any, inputs: Any) -> Any:
+    """The `call` of a 1-D or 2-D convolution."""
+    is_plain = routes.takes(inputs) and layer.groups == 1 and len(inputs.shape) == layer.rank + 2
+    if is_plain and routes.on_cpu():
+        outputs = _on_cpu(layer, inputs)
+    elif is_plain and routes.tries("stem") and _is_stem(layer, inputs):
+        from kerasperf.layers.gpu import stem
+
+        outputs = stem.convolve(inputs, ops.convert_to_tensor(layer.kernel), layer.padding)
+        outputs = ops.add(outputs, layer.bias) if layer.use_bias else outputs
+    else:
+        return (keras.layers.Conv1D if layer.rank == 1 else keras.layers.Conv2D).call(layer, inputs)
+    return outputs if layer.activation is None else layer.activation(outputs)
 
 
-def _call_on_cpu(layer: Any, inputs: Any) -> Any:
+def _is_stem(layer: Any, inputs: Any) -> bool:
+    from kerasperf.layers.gpu import stem
+
+    return layer.data_format == "channels_last" and stem.takes(inputs, tuple(layer.strides))
+
+
+def _on_cpu(layer: Any, inputs: Any) -> Any:
     from kerasperf.layers.cpu import convolution
 
-    outputs = convolution.convolve(
+    if layer.padding == "causal":
+        time_axis = 1 if layer.data_format == "channels_last" else 2
+        past = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
+        inputs = ops.pad(inputs, [(past * (axis == time_axis), 0) for axis in range(3)])
+    return convolution.convolve(
         inputs,
         ops.convert_to_tensor(layer.kernel),
         ops.convert_to_tensor(layer.bias) if layer.use_bias else None,
@@ -68,5 +75,5 @@ def _call_on_cpu(layer: Any, inputs: Any) -> Any:
         dilation=tuple(layer.dilation_rate),
         same=layer.padding == "same",
         channels_first=layer.data_format == "channels_first",
+        is_frozen=not (layer.trainable and getattr(layer.kernel, "trainable", True)),
     )
-    return outputs if layer.activation is None else layer.activation(outputs)

@@ -26,6 +26,8 @@ class CheapDropout(keras.layers.Layer):
     def call(self, inputs: Any, training: bool | None = False) -> Any:
         if not training or not self.rate:
             return inputs
+        if (hashed := hashed_dropout(inputs, self.rate, self.seed_generator)) is not None:
+            return hashed
         if not routes.on_tensorflow():
             return keras.random.dropout(inputs, self.rate, seed=self.seed_generator)
         import tensorflow as tf
@@ -37,3 +39,14 @@ class CheapDropout(keras.layers.Layer):
         draws = tf.reshape(tf.bitcast(words, "int16"), [-1])[:size]
         keep = tf.reshape(draws >= dropped - _LEVELS // 2, ops.shape(inputs))
         return inputs * (tf.cast(keep, inputs.dtype) * (_LEVELS / (_LEVELS - dropped)))
+
+
+def hashed_dropout(inputs: Any, rate: float, seed: keras.random.SeedGenerator) -> Any:
+    """None unless that path is being tried, and takes these inputs."""
+    if not (routes.tries("dropout") and routes.takes(inputs)):
+        return None
+    from kerasperf.layers.gpu import dropout
+
+    if inputs.size > dropout.LARGEST:
+        return None
+    return dropout.dropout(inputs, dropout.key_of(seed.next()), rate)

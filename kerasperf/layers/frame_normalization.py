@@ -4,7 +4,8 @@ from typing import Any
 
 from keras import ops
 
-from kerasperf.layers.normalization import BatchNormalization
+from kerasperf.layers import routes
+from kerasperf.layers.normalization import BatchNormalization, can_fuse
 
 
 class FrameNormalization(BatchNormalization):
@@ -22,28 +23,36 @@ class FrameNormalization(BatchNormalization):
     ) -> Any:
         if not (training and self.trainable):
             return super().call(inputs, training=False)
+        real = ops.cast(real, "float32")
+        if routes.tries("batch_norm"):
+            from kerasperf.layers.gpu.normalization import batch_norm
+
+            weights = self.gamma.value, self.beta.value
+            outputs, *seen = batch_norm(inputs, *weights, self.axis, self.epsilon, real=real)
+        else:
+            outputs, *seen = self._stretched(inputs, real)
+        rate = ops.where(ops.max(real) > 0, 1 - self.momentum, 0.0)
+        for moving, batch in zip((self.moving_mean, self.moving_variance), seen, strict=True):
+            moving.assign(moving.value + (ops.reshape(batch, moving.shape) - moving.value) * rate)
+        return ops.cast(outputs, self.compute_dtype)
+
+    def _stretched(self, inputs: Any, real: Any) -> tuple[Any, Any, Any]:
+        """The outputs, the mean and the variance."""
         rank = len(inputs.shape)
         axes = [axis for axis in range(rank) if axis != self.axis % rank]
-        real = ops.cast(real, "float32")
-        has_frames = ops.max(real) > 0
-        share = ops.where(has_frames, ops.mean(real), 1.0)
+        share = ops.where(ops.max(real) > 0, ops.mean(real), 1.0)
         wide = ops.cast(inputs, "float32")
         mean = ops.mean(wide * real, axes, keepdims=True) / share
         # Over all of its frames, this has a mean of 0 and the variance of the real ones.
         stretched = (wide - mean) * (real * ops.rsqrt(share))
         gamma = self.gamma * ops.sqrt(share)
-        if self._can_fuse(inputs):
+        if can_fuse(self, inputs):
             from kerasperf.layers.fused_normalization import normalize
 
             narrow, first = ops.cast(stretched, inputs.dtype), 1 not in axes
             outputs, _, variance = normalize(narrow, gamma, self.beta, None, self.epsilon, first)
-        else:
-            variance = ops.mean(ops.square(stretched), axes)
-            scale = gamma * ops.rsqrt(variance + self.epsilon)
-            shape = [1 if axis in axes else -1 for axis in range(rank)]
-            outputs = stretched * ops.reshape(scale, shape) + ops.reshape(self.beta, shape)
-        rate = ops.where(has_frames, 1 - self.momentum, 0.0)
-        for moving, seen in ((self.moving_mean, mean), (self.moving_variance, variance)):
-            seen = ops.reshape(seen, moving.shape)
-            moving.assign(moving.value + (seen - moving.value) * rate)
-        return ops.cast(outputs, self.compute_dtype)
+            return outputs, mean, variance
+        variance = ops.mean(ops.square(stretched), axes)
+        scale = gamma * ops.rsqrt(variance + self.epsilon)
+        shape = [1 if axis in axes else -1 for axis in range(rank)]
+        return stretched * ops.reshape(scale, shape) + ops.reshape(self.beta, shape), mean, variance

@@ -41,41 +41,67 @@ class BatchNormalization(keras.layers.BatchNormalization):
     ) -> Any:
         if mask is None:
             mask = inputs_mask  # its name in Keras once `residual` makes a second tensor
-        if mask is None and self._can_fuse(inputs):
-            outputs = self._fused(inputs, bool(training and self.trainable))
-        else:
-            outputs = super().call(inputs, training=training, mask=mask)
-        if residual is not None:
-            outputs = outputs + residual
-        return ops.relu(outputs) if self.relu else outputs
+        return batch_normalize(self, inputs, training, mask, residual, self.relu)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({"relu": True} if self.relu else {})
 
-    def _can_fuse(self, inputs: Any) -> bool:
-        rank = len(inputs.shape)
-        return (
-            routes.on_tensorflow()
-            and not (self.renorm or self.synchronized)
-            and rank in (3, 4)
-            and self.axis % rank in (1, rank - 1)
-            and routes.takes(inputs)
-            and self.variable_dtype == "float32"
-        )
 
-    def _fused(self, inputs: Any, training: bool) -> Any:
-        from kerasperf.layers.fused_normalization import normalize
+def batch_normalize(
+    layer: keras.layers.BatchNormalization,
+    inputs: Any,
+    training: bool | None = None,
+    mask: Any = None,
+    residual: Any = None,
+    relu: bool = False,
+) -> Any:
+    """The layer's `call`."""
+    learns = bool(training and layer.trainable)
+    if mask is None and learns and routes.tries("batch_norm") and _is_plain(layer, inputs):
+        from kerasperf.layers.gpu.normalization import batch_norm
 
-        statistics = (self.moving_mean, self.moving_variance)
-        outputs, *seen = normalize(
-            inputs,
-            self.gamma if self.scale else ops.ones(self.moving_mean.shape, "float32"),
-            self.beta if self.center else ops.zeros(self.moving_mean.shape, "float32"),
-            None if training else statistics,
-            self.epsilon,
-            first=self.axis % len(inputs.shape) == 1,
-        )
-        if training:
-            for moving, batch in zip(statistics, seen, strict=True):
-                moving.assign(moving.value * self.momentum + batch * (1 - self.momentum))
-        return ops.cast(outputs, self.compute_dtype)
+        ends = {"residual": residual, "relu": relu}
+        outputs, *seen = batch_norm(inputs, *_weights(layer), layer.axis, layer.epsilon, **ends)
+        _remember(layer, seen)
+        return ops.cast(outputs, layer.compute_dtype)
+    if mask is None and can_fuse(layer, inputs):
+        outputs = _fused(layer, inputs, learns)
+    else:
+        outputs = keras.layers.BatchNormalization.call(layer, inputs, training=training, mask=mask)
+    if residual is not None:
+        outputs = outputs + residual
+    return ops.relu(outputs) if relu else outputs
+
+
+def can_fuse(layer: keras.layers.BatchNormalization, inputs: Any) -> bool:
+    """Whether TensorFlow's fused op takes these inputs."""
+    rank = len(inputs.shape)
+    has_layout = rank in (3, 4) and layer.axis % rank in (1, rank - 1)
+    return routes.on_tensorflow() and has_layout and _is_plain(layer, inputs)
+
+
+def _is_plain(layer: keras.layers.BatchNormalization, inputs: Any) -> bool:
+    is_special = layer.renorm or layer.synchronized
+    return not is_special and routes.takes(inputs) and layer.variable_dtype == "float32"
+
+
+def _fused(layer: keras.layers.BatchNormalization, inputs: Any, learns: bool) -> Any:
+    from kerasperf.layers.fused_normalization import normalize
+
+    moving = None if learns else (layer.moving_mean, layer.moving_variance)
+    first = layer.axis % len(inputs.shape) == 1
+    outputs, *seen = normalize(inputs, *_weights(layer), moving, layer.epsilon, first)
+    if learns:
+        _remember(layer, seen)
+    return ops.cast(outputs, layer.compute_dtype)
+
+
+def _weights(layer: keras.layers.BatchNormalization) -> tuple[Any, Any]:
+    shape = layer.moving_mean.shape
+    gamma = layer.gamma.value if layer.scale else ops.ones(shape, "float32")
+    return gamma, layer.beta.value if layer.center else ops.zeros(shape, "float32")
+
+
+def _remember(layer: keras.layers.BatchNormalization, seen: list[Any]) -> None:
+    for moving, batch in zip((layer.moving_mean, layer.moving_variance), seen, strict=True):
+        moving.assign(moving.value * layer.momentum + batch * (1 - layer.momentum))

@@ -20,10 +20,7 @@ class MaxPooling2D(margins.WithMargin, keras.layers.MaxPooling2D):
     """
 
     def call(self, inputs: Any) -> Any:
-        inputs = margins.pad(inputs, self.margin, self.data_format, float("-inf"))
-        if routes.on_cpu() and routes.takes(inputs):
-            return _pool_on_cpu(self, ops.max_pool, inputs)
-        return super().call(inputs)
+        return pool(self, margins.pad(inputs, self.margin, self.data_format, float("-inf")))
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")
@@ -31,13 +28,17 @@ class AveragePooling2D(keras.layers.AveragePooling2D):
     """`keras.layers.AveragePooling2D`, which on a CPU sums float16 in float32, as a GPU does."""
 
     def call(self, inputs: Any) -> Any:
-        if routes.on_cpu() and routes.takes(inputs):
-            return _pool_on_cpu(self, ops.average_pool, inputs)
-        return super().call(inputs)
+        return pool(self, inputs)
 
 
-def _pool_on_cpu(layer: Any, pool: Any, inputs: Any) -> Any:
+def pool(layer: Any, inputs: Any) -> Any:
+    """The `call` of either."""
+    is_max = isinstance(layer, keras.layers.MaxPooling2D)
+    if not (routes.on_cpu() and routes.takes(inputs)):
+        stock = keras.layers.MaxPooling2D if is_max else keras.layers.AveragePooling2D
+        return stock.call(layer, inputs)
+    reduce = ops.max_pool if is_max else ops.average_pool
     channels_first = layer.data_format == "channels_first"
     images = routes.to_cpu_form(inputs, channels_first)
-    pooled = pool(images, layer.pool_size, layer.strides, layer.padding, "channels_last")
+    pooled = reduce(images, layer.pool_size, layer.strides, layer.padding, "channels_last")
     return routes.from_cpu_form(pooled, channels_first, inputs.dtype.name)

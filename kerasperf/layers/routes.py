@@ -19,12 +19,43 @@ def on_tensorflow() -> bool:
 
 def on_cpu() -> bool:
     """Whether the routes that are written for TensorFlow's CPU kernels apply."""
-    return on_tensorflow() and not _device().is_gpu
+    return on_tensorflow() and not on_gpu()
+
+
+def on_gpu() -> bool:
+    return _device().is_gpu
+
+
+def tries(path: str) -> bool:
+    """Whether the user has asked for this one of `runtime.gpu_paths`."""
+    chosen = settings.current()
+    return chosen is not None and path in chosen.gpu_paths
+
+
+def tries_attention() -> bool:
+    return tries("cudnn_attention") or tries("pallas_attention")
 
 
 def takes(inputs: Any) -> bool:
-    """Whether the fast routes have kernels for the dtype of `inputs`, a TensorFlow tensor."""
+    """Whether the fast routes have kernels for the dtype of `inputs`."""
     return inputs.dtype.name in ("float32", "float16", "bfloat16")
+
+
+def is_dense(inputs: Any) -> bool:
+    """Whether it is an ordinary tensor of known rank, and not sparse or ragged."""
+    if not on_tensorflow():
+        return True
+    import tensorflow as tf
+
+    return isinstance(inputs, tf.Tensor) and inputs.shape.rank is not None
+
+
+def add_bias(outputs: Any, bias: Any) -> Any:
+    """On a CPU, to the last axis. In 16 bits its gradient would be summed in 16 bits."""
+    import tensorflow as tf
+
+    wide = tf.nn.bias_add(tf.cast(outputs, tf.float32), tf.cast(bias, tf.float32))
+    return tf.cast(wide, outputs.dtype)
 
 
 def cpu_arithmetic(dtype: str) -> str:

@@ -32,16 +32,18 @@ class TokenTable(keras.layers.Layer):
         self.table = self.add_weight((vocabulary_size, width), start, autocast=False, name="table")
         self.built = True
 
-    def call(self, ids: Any, first_position: Any = 0) -> Any:
-        """Embeds (batch, length) ids and adds the position signal."""
+    def call(self, ids: Any, first_position: Any = 0, positions: Any = None) -> Any:
+        """Embeds (batch, length) ids, and adds the signal of `positions`, or else of their own."""
         width = self.table.shape[1]
         # Rows are taken before any cast, which would make the table's gradient dense.
         rows = ops.take(self.table, ids, axis=0)
         scale = ops.cast(ops.not_equal(ids, 0), "float32")[..., None] * width**0.5
-        positions = ops.arange(ops.shape(ids)[1], dtype="int32") + first_position
+        steps = ops.arange(ops.shape(ids)[1], dtype="int32") + first_position
         rates = (1e4 ** -np.linspace(0, 1, width // 2)).astype("float32")
-        angles = ops.cast(positions, "float32")[:, None] * rates
+        angles = ops.cast(steps, "float32")[:, None] * rates
         signal = ops.concatenate([ops.sin(angles), ops.cos(angles)], axis=1)
+        if positions is not None:
+            signal = ops.take(signal, positions, axis=0)
         return ops.cast(rows * scale + signal, self.compute_dtype)
 
     def logits(self, states: Any) -> Any:

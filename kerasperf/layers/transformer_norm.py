@@ -5,6 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasperf.layers import routes
+
 EPSILON = 1e-6
 
 
@@ -18,23 +20,35 @@ class LayerNorm(keras.layers.Layer):
         self.built = True
 
     def call(self, inputs: Any) -> Any:
-        rows = ops.cast(ops.reshape(inputs, (-1, inputs.shape[-1])), "float32")
-        gamma, beta = ops.reshape(self.gamma, (1, -1)), ops.reshape(self.beta, (1, -1))
-        outputs = ops.custom_gradient(_normalize)(rows, gamma, beta)
-        return ops.reshape(ops.cast(outputs, inputs.dtype), ops.shape(inputs))
+        return normalize_last_axis(inputs, self.gamma, self.beta, EPSILON)
 
 
-def _normalize(rows: Any, gamma: Any, beta: Any) -> tuple[Any, Any]:
-    centered = rows - _row_mean(rows)
-    inverse = ops.rsqrt(_row_mean(centered * centered) + EPSILON)
-    unit = centered * inverse
+def normalize_last_axis(inputs: Any, gamma: Any, beta: Any, epsilon: float) -> Any:
+    gamma, beta = ops.reshape(gamma, (1, -1)), ops.reshape(beta, (1, -1))
+    if routes.tries("layer_norm"):
+        from kerasperf.layers.gpu.normalization import layer_norm
 
-    def gradient(upstream: Any) -> tuple[Any, Any, Any]:
-        scaled = upstream * gamma
-        of_rows = (scaled - _row_mean(scaled) - unit * _row_mean(scaled * unit)) * inverse
-        return of_rows, ops.sum(upstream * unit, axis=0)[None], ops.sum(upstream, axis=0)[None]
+        return layer_norm(inputs, gamma[0], beta[0], epsilon)
 
-    return unit * gamma + beta, gradient
+    def standardized(rows: Any) -> tuple[Any, Any]:
+        centered = rows - _row_mean(rows)
+        inverse = ops.rsqrt(_row_mean(centered * centered) + epsilon)
+        return centered * inverse, inverse
+
+    @ops.custom_gradient
+    def normalize(rows: Any, gamma: Any, beta: Any) -> tuple[Any, Any]:
+        def gradient(upstream: Any) -> tuple[Any, Any, Any]:
+            # From the inputs, so that it has a gradient itself. The compiler merges the repeat.
+            unit, inverse = standardized(rows)
+            upstream = ops.convert_to_tensor(upstream)
+            scaled = upstream * gamma
+            of_rows = (scaled - _row_mean(scaled) - unit * _row_mean(scaled * unit)) * inverse
+            return of_rows, ops.sum(upstream * unit, axis=0)[None], ops.sum(upstream, axis=0)[None]
+
+        return standardized(rows)[0] * gamma + beta, gradient
+
+    rows = ops.cast(ops.reshape(inputs, (-1, inputs.shape[-1])), "float32")
+    return ops.reshape(ops.cast(normalize(rows, gamma, beta), inputs.dtype), ops.shape(inputs))
 
 
 def _row_mean(rows: Any) -> Any:

@@ -1,24 +1,22 @@
 """`kp.accelerate`: a user's own model on the fast layers."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 
 from kerasperf import layers
+from kerasperf.backend.derived import own_weights
+from kerasperf.backend.internals import layers_of
+from kerasperf.layers import stock
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 
 _FAST = {getattr(keras.layers, name): getattr(layers, name) for name in layers.__all__}
 # These arguments may be the user's own objects, which a config only names.
 _OBJECTS = ("activation", "initializer", "regularizer", "constraint")
-_SEQUENCE_LAYERS = (
-    keras.layers.MultiHeadAttention,
-    keras.layers.GroupQueryAttention,
-    keras.layers.RNN,
-    keras.layers.Bidirectional,
-)
+_SEQUENCE_LAYERS = (keras.layers.GroupQueryAttention, keras.layers.RNN)
 _LISTED = 10
 
 
@@ -27,12 +25,13 @@ def accelerate(model: Any) -> Any:
 
     Both models hold the same variables, so training one trains the other, and a weights file
     of either loads into both. Nested models are converted too. Shared layers stay shared, and
-    frozen ones frozen. A notice lists what might have gained and is left as it is.
+    frozen ones frozen. Keras's layers within a layer or model of another class are sped up where
+    they are. A notice lists what might have gained and is left as it is.
 
         model = kp.accelerate(keras.applications.ResNet50())
 
     Args:
-        model: A Sequential or Functional model. One of another class is returned as it is.
+        model: Any model. One that is not Sequential or Functional is itself returned.
     """
     if not isinstance(model, keras.Model):
         raise InputError(f"`model` must be a Keras model. Received: {type(model).__name__}.")
@@ -58,15 +57,18 @@ class _Conversion:
         return self._done[id(layer)]
 
     def _convert(self, layer: Any) -> Any:
-        if reason := _obstacle(layer):
-            self.left.append(f"{layer.name} ({reason})")
-        elif _is_stock_model(layer):
+        if _is_stock_model(layer):
             return self._fast_model(layer)
-        elif type(layer) in _FAST:
-            if not any(id(weight) in self._held for weight in layer.weights):
-                return _fast_layer(layer)
-            # Two layers on the same variables would be saved apart, and load untied.
-            self.left.append(f"{layer.name} (a layer that is left holds it too)")
+        if not isinstance(layer, keras.Layer):
+            return layer
+        # Two layers on the same variables would be saved apart, and load untied.
+        is_free = not any(id(weight) in self._held for weight in layer.weights)
+        if type(layer) in stock.KINDS and layer.built and is_free and _can_be_copied(layer):
+            layer = _copy_of(layer)
+        for member in layers_of(layer):
+            if reason := _obstacle(member):
+                self.left.append(f"{member.name} ({reason})")
+            stock.speed_up(member)
         return layer
 
     def _fast_model(self, model: Any) -> Any:
@@ -98,56 +100,68 @@ def _is_stock_model(layer: Any) -> bool:
 
 
 def _weights_of_others(layer: Any) -> Iterator[Any]:
-    """Those of the layers in it that have no fast form, and of all that these hold."""
+    """Those of the layers in it that are not copied, and of all that these hold."""
     if _is_stock_model(layer):
         for member in layer.layers:
             yield from _weights_of_others(member)
-    elif type(layer) not in _FAST:
+    elif type(layer) not in stock.KINDS:
         yield from layer.weights
 
 
 def _obstacle(layer: Any) -> str | None:
-    """Why a layer that may have a faster form cannot be given it."""
-    if _package_of(layer) == "kerasperf" or not isinstance(layer, keras.layers.Layer):
+    """Why a layer that may have a faster form is not given it."""
+    kind, package = type(layer).__name__, _package_of(layer)
+    if package == "kerasperf":
         return None
-    kind = type(layer).__name__
-    if _package_of(layer) != "keras":
-        has_work = layer.weights or not layer.built or isinstance(layer, tuple(_FAST))
-        return f"{kind} is not Keras's own class" if has_work else None
-    if type(layer) not in _FAST:
-        inside = getattr(layer, "layer", None)
-        is_slow = (
-            "Conv" in kind
-            or isinstance(layer, _SEQUENCE_LAYERS)
-            or isinstance(inside, (*_FAST, keras.Model))
-        )
+    if package != "keras":
+        if not layer.built:
+            return "it is not built yet, so layers that it makes later are missed"
+        return f"{kind} is not Keras's own class" if isinstance(layer, stock.KINDS) else None
+    if type(layer) not in stock.KINDS:
+        is_slow = "Conv" in kind or isinstance(layer, _SEQUENCE_LAYERS)
         return f"{kind} has no fast form" if is_slow else None
-    if not layer.built:
-        return "it is not built yet, so give the model an Input"
-    if getattr(layer, "lora_enabled", False) or layer.quantization_mode:
-        return "it is quantized, or has LoRA"
-    if getattr(layer, "groups", 1) > 1:
-        return "it has groups"
-    return None
+    if layer.quantization_mode:
+        return "it is quantized"
+    return "it has groups" if getattr(layer, "groups", 1) > 1 else None
 
 
-def _fast_layer(layer: Any) -> Any:
+def _can_be_copied(layer: Any) -> bool:
+    """Whether its config and its weights are all that it has."""
+    return not any(
+        getattr(member, "lora_enabled", False) or _obstacle(member) or _has_own_call(member)
+        for member in layers_of(layer)
+    )
+
+
+def _has_own_call(layer: Any) -> bool:
+    own = vars(layer).get("call")
+    return own is not None and not getattr(own, "__module__", "").startswith("kerasperf.")
+
+
+def _copy_of(layer: Any) -> Any:
+    """A layer on the same variables, of our subclass if there is one."""
     config = layer.get_config()
-    config.update({name: getattr(layer, name) for name in config if name.endswith(_OBJECTS)})
-    fast = _FAST[type(layer)](**{**config, "dtype": layer.dtype_policy, "trainable": True})
-    by_name = {weight.name: weight for weight in layer.weights}
+    for name in [name for name in config if name.endswith(_OBJECTS)]:
+        config[name] = getattr(layer, name if hasattr(layer, name) else f"_{name}")
+    kind = _FAST.get(type(layer), type(layer))
+    copy = kind(**{**config, "dtype": layer.dtype_policy, "trainable": True})
+    members = layers_of(layer)
+    by_name = {(one.name, w.name): w for one in members for w in own_weights(one)}
 
-    def existing_weight(*, name: str, trainable: bool = True, **_: Any) -> Any:
-        by_name[name].trainable = trainable  # decides whether the layer can ever unfreeze it
-        return by_name[name]
+    def existing_weight(owner: Any, *_: Any, name: str, trainable: bool = True, **__: Any) -> Any:
+        weight = by_name[owner.name, name]
+        weight.trainable = trainable  # decides whether the layer can ever unfreeze it
+        return weight
 
     with _trainable_kept(layer.weights):
         if by_name:
-            fast.add_weight = existing_weight
-            fast.build_from_config(layer.get_build_config())
-            del fast.add_weight
-        fast.trainable = layer.trainable
-    return fast
+            with _adding_weights_by(existing_weight):
+                copy.build_from_config(layer.get_build_config())
+        for old, new in zip(members, layers_of(copy), strict=True):
+            new.trainable = old.trainable
+            if hasattr(old, "seed_generator"):
+                new.seed_generator.state.assign(old.seed_generator.state)
+    return copy
 
 
 def _members(model: Any) -> Iterator[Any]:
@@ -168,6 +182,16 @@ def _trainable_kept(items: Sequence[Any]) -> Iterator[None]:
         for item, trainable in zip(items, before, strict=True):
             if item.trainable != trainable:
                 item.trainable = trainable
+
+
+@contextlib.contextmanager
+def _adding_weights_by(add_weight: Callable[..., Any]) -> Iterator[None]:
+    """On the class, since attention makes its projections and builds them in one go."""
+    before, keras.Layer.add_weight = keras.Layer.add_weight, add_weight
+    try:
+        yield
+    finally:
+        keras.Layer.add_weight = before
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from kerasperf.layers import routes
 from kerasperf.runtime.errors import InputError
 
 
@@ -49,6 +50,10 @@ def _divergence(labels: Any, logits: Any, smoothing: float) -> Any:
     on_others = smoothing / (logits.shape[-1] - 1)
     extra = 1 - smoothing - on_others  # what the label has above the others
     entropy = -(1 - smoothing) * math.log(1 - smoothing) - smoothing * math.log(on_others or 1)
+    if routes.tries("cross_entropy"):
+        from kerasperf.layers.gpu.cross_entropy import cross_entropy
+
+        return cross_entropy(logits, labels, extra, on_others) - entropy
     places = ops.stack([ops.arange(ops.shape(labels)[0], dtype="int32"), labels], axis=1)
 
     @ops.custom_gradient

@@ -26,6 +26,8 @@ class Settings:
         variables: The environment variables that steer the backend, ours and the user's.
         too_late: The settings that the backend had fixed before `kp.init` ran.
         verbose: Whether the backend's routine lines are shown.
+        gpu_paths: The paths for a GPU that are being tried.
+        compilation_cache: The folder in which compiled steps are kept for later runs.
     """
 
     precision: str
@@ -39,6 +41,8 @@ class Settings:
     variables: dict[str, str]
     too_late: tuple[str, ...]
     verbose: bool = False
+    gpu_paths: tuple[str, ...] = ()
+    compilation_cache: str | None = None
 
 
 _current: Settings | None = None

@@ -9,11 +9,13 @@ import gc
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 
 from kerasperf import backend
 from kerasperf.backend import choice
 from kerasperf.runtime import cores, devices, noise, settings
 from kerasperf.runtime.allocator import tune_allocator
+from kerasperf.runtime.gpu_paths import parse
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.settings import Settings
 from kerasperf.runtime.threads import plan_threads
@@ -34,6 +36,8 @@ def configure(
     threads: dict[str, int | None],
     onednn: bool | None,
     allocator: bool,
+    gpu_paths: str | Sequence[str],
+    compilation_cache: bool,
     verbose: bool,
 ) -> Settings:
     """Imports Keras and applies the runtime settings, without starting the backend's devices.
@@ -41,7 +45,7 @@ def configure(
     An explicit argument wins over an environment variable, which wins over our default. Of the
     result's device only the kind is known: `start` tells the rest.
     """
-    setup = backend.setup
+    setup, paths = backend.setup, parse(gpu_paths)
     if "keras" not in sys.modules:
         choice.use(backend.name())
     worker_cores = cores.cores_per_worker(local_size, maybe_pinned=maybe_pinned)
@@ -79,6 +83,8 @@ def configure(
         variables=_steering_variables(),
         too_late=tuple(too_late),
         verbose=verbose,
+        gpu_paths=setup.choose_gpu_paths(paths),
+        compilation_cache=setup.keep_compiled(compilation_cache),
     )
 
 

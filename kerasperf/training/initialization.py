@@ -1,5 +1,7 @@
 """`kp.init`: sets this process up, and joins the job if there is one."""
 
+from collections.abc import Sequence
+
 from kerasperf import backend
 from kerasperf.distribute import job, joining
 from kerasperf.distribute.cluster import variables
@@ -28,6 +30,8 @@ def init(
     gpu_threads: int | None = None,
     onednn: bool | None = None,
     allocator: bool = True,
+    gpu_paths: str | Sequence[str] = (),
+    compilation_cache: bool = True,
     verbose: bool = False,
 ) -> settings.Settings:
     """Sets the threads, allocator, device and precision, and joins the job if there is one.
@@ -53,6 +57,8 @@ def init(
         gpu_threads: Threads that only launch GPU kernels.
         onednn: Whether to use oneDNN's CPU kernels. By default they are used.
         allocator: Whether to keep freed memory in the process, when training on a CPU.
+        gpu_paths: On JAX, the names of faster paths to try, or "all". See docs/gpu-check.md.
+        compilation_cache: Whether JAX keeps compiled steps on disk, for later runs.
         verbose: Whether to show TensorFlow's routine start-up lines.
 
     Returns:
@@ -89,6 +95,8 @@ def init(
         },
         onednn=onednn,
         allocator=allocator,
+        gpu_paths=gpu_paths,
+        compilation_cache=compilation_cache,
         verbose=verbose,
     )
     settings.set_current(chosen)

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from kerasperf.analysis.runs import Run
-from kerasperf.models.registry import CONV_LAYOUTS
+from kerasperf.models.registry import CONV_LAYOUTS, entry
+from kerasperf.runtime import gpu_paths
 from kerasperf.runtime.precision import PRECISIONS
 from kerasperf.runtime.threads import plan_threads
 
@@ -60,6 +61,11 @@ def _choices(run: Run, given: Mapping[str, Any]) -> Iterator[tuple[str, Any, lis
 
     if has_switches:
         yield "xla", environment["xla"], [on_gpu, not on_gpu]
+    elif on_gpu:
+        own = gpu_paths.of_task(entry(config["model"]).task)
+        but_one = [",".join(name for name in own if name != left) for left in own]
+        now = ",".join(environment.get("gpu_paths", ())) or "none"
+        yield "gpu_paths", now, ["none", ",".join(own), *but_one]
     if run.get("data") == "real":
         yield "data_threads", threads["data"], [plan.data, half, 2 * cores, quarter]
     is_short = (run.number("step_seconds", "median") or 0) < _SHORT_STEP_SECONDS

@@ -1,5 +1,7 @@
 """`kp.accelerate` against the stock model that it was given."""
 
+import zipfile
+
 import keras
 import numpy as np
 import pytest
@@ -99,7 +101,7 @@ def test_attention_keeps_its_mask(capsys):
     inputs = np.array([[1, 2, 3, 0, 0, 0], [4, 5, 6, 7, 8, 0]])
     fast = kp.accelerate(model)
     np.testing.assert_allclose(fast(inputs, training=True), model(inputs, training=True), atol=1e-4)
-    assert "MultiHeadAttention has no fast form" in capsys.readouterr().err
+    assert "leaves these" not in capsys.readouterr().err
     assert_equivalent(model, fast, inputs)
 
 
@@ -154,25 +156,87 @@ def test_it_trains_as_the_original_does_and_the_files_open_in_both(tmp_path):
         np.testing.assert_allclose(one(inputs), twin(inputs), atol=1e-5)
 
 
-def test_a_model_that_is_not_built_yet_still_shares_its_weights(capsys):
+def test_a_model_that_is_not_built_yet_still_shares_its_weights():
     model = keras.Sequential([layers.Conv1D(2, 3, name="first"), layers.Dense(1)])
     fast = kp.accelerate(model)
-    assert "first (it is not built yet" in capsys.readouterr().err
     np.testing.assert_array_equal(fast(normal(1, 5, 3)), model(normal(1, 5, 3)))
 
 
-def test_a_layer_that_a_wrapper_holds_too_stays_one_layer(capsys):
+def test_a_layer_that_a_wrapper_holds_too_stays_one_layer():
     shared, inputs = layers.Conv1D(3, 1, name="shared"), keras.Input((5, 3))
     wrapped = layers.TimeDistributed(shared)(layers.Reshape((1, 5, 3))(shared(inputs)))
     fast = kp.accelerate(keras.Model(inputs, layers.Conv2D(2, 1, name="own")(wrapped)))
     assert fast.get_layer("shared") is shared
     assert type(fast.get_layer("own")) is kp.layers.Conv2D
-    assert "shared (a layer that is left holds it too)" in capsys.readouterr().err
+    assert "call" in vars(shared)
+
+
+class Block(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.parts = [layers.Conv1D(8, 3, padding="causal"), layers.BatchNormalization()]
+        self.attention, self.norm = layers.MultiHeadAttention(2, 4), layers.LayerNormalization()
+
+    def call(self, x):
+        x = self.parts[1](self.parts[0](x))
+        return self.norm(x + self.attention(x, x))
+
+
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.block, self.head = Block(), layers.Dense(2)
+
+    def call(self, x):
+        return self.head(self.block(x))
+
+
+def op_types(model, inputs):
+    graph = tf.function(lambda: model(inputs, training=True)).get_concrete_function().graph
+    return {op.type for op in graph.get_operations()}
+
+
+def test_it_reaches_inside_a_subclassed_model_which_still_saves_as_stock(tmp_path):
+    model, stock, inputs = Subclassed(), Subclassed(), normal(3, 6, 4)
+    stock(inputs), model(inputs)
+    model.save(tmp_path / "before.keras")
+    assert kp.accelerate(model) is model
+    assert "FusedBatchNormV3" in op_types(model, inputs) - op_types(stock, inputs)
+    assert "Einsum" in op_types(stock, inputs) - op_types(model, inputs)
+    assert_equivalent(stock, model, inputs)
+    model.save(tmp_path / "after.keras")
+    assert b"kerasperf" not in zipfile.ZipFile(tmp_path / "after.keras").read("config.json")
+    stock.load_weights(tmp_path / "after.keras")
+    np.testing.assert_allclose(stock(inputs), model(inputs), atol=1e-5)
+
+
+def test_the_original_of_a_functional_model_is_not_touched():
+    x = inputs = keras.Input((6, 4))
+    x = layers.MultiHeadAttention(2, 4, kernel_regularizer=lambda w: tf.reduce_sum(w))(x, x)
+    model = keras.Model(inputs, layers.LayerNormalization()(layers.Dense(3)(x)))
+    before = op_types(model, normal(2, 6, 4))
+    fast = kp.accelerate(kp.accelerate(model))
+    assert op_types(model, normal(2, 6, 4)) == before != op_types(fast, normal(2, 6, 4))
+    assert list(map(id, fast.weights)) == list(map(id, model.weights))
+    assert_equivalent(model, fast, normal(2, 6, 4))
+
+
+def test_a_layer_with_lora_or_a_call_of_its_own_keeps_it():
+    adapted, patched = layers.Dense(4, lora_rank=2), layers.Dense(2)
+    model = keras.Sequential([keras.Input((5, 3)), adapted, patched])
+    adapted.lora_kernel_b.assign(normal(2, 4))
+    patched.call = lambda inputs, training=None: 2 * layers.Dense.call(patched, inputs)
+    expected = results(model, normal(2, 5, 3), True)
+    found = results(kp.accelerate(model), normal(2, 5, 3), True)
+    for actual, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-5)
 
 
 def test_a_sparse_input_stays_sparse():
     model = keras.Sequential([keras.Input((9,), sparse=True), layers.Dense(1)])
-    assert kp.accelerate(model).inputs[0].sparse
+    fast, rows = kp.accelerate(model), tf.sparse.from_dense(normal(2, 9))
+    assert fast.inputs[0].sparse
+    np.testing.assert_allclose(fast(rows), model(rows))
 
 
 def test_what_is_left_is_listed(capsys):
@@ -185,14 +249,17 @@ def test_what_is_left_is_listed(capsys):
 
     left = [
         Doubled(4, 1, name="doubled"),
-        layers.Conv2D(4, 1, lora_rank=2, name="adapted"),
+        layers.Conv2D(4, 1, groups=2, name="grouped"),
         layers.SeparableConv2D(4, 1, name="separable"),
-        OwnStep([layers.Conv2D(4, 1)], name="own_step"),
+        OwnStep([layers.Conv2DTranspose(4, 1, name="inner")]),
     ]
     model = keras.Sequential([keras.Input((3, 3, 2)), *left, layers.ReLU(name="plain")])
-    assert kp.accelerate(model).layers[:4] == left
+    assert kp.accelerate(model).layers[2:4] == left[2:]
     said = capsys.readouterr().err
-    assert all(f"{layer.name} (" in said for layer in left) and "plain" not in said
+    assert (
+        all(f"{name} (" in said for name in ("doubled", "grouped", "separable", "inner"))
+        and "plain" not in said
+    )
     assert kp.accelerate(left[-1]) is left[-1]
     with pytest.raises(kp.InputError, match="must be a Keras model. Received: Doubled"):
         kp.accelerate(left[0])

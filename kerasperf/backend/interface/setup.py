@@ -23,6 +23,12 @@ class Setup(Protocol):
     def choose_onednn(self, wanted: bool | None, too_late: list[str]) -> bool | None:
         """Before Keras is imported. Returns whether oneDNN is used, or None if that is unknown."""
 
+    def choose_gpu_paths(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
+        """Those that this backend has."""
+
+    def keep_compiled(self, is_wanted: bool) -> str | None:
+        """Has compiled steps kept for later processes, and returns their folder if there is one."""
+
     def claim_device(self, local_rank: int, local_size: int, too_late: list[str]) -> Device:
         """Hides all GPUs but this worker's, and starts none. Only the result's `kind` is certain.
 

@@ -6,6 +6,7 @@ import os
 import re
 
 from kerasperf.backend import choice
+from kerasperf.backend.jax.compilation_cache import keep_compiled as keep_compiled
 from kerasperf.runtime import devices, noise, settings
 from kerasperf.runtime.cores import affinity
 from kerasperf.runtime.devices import Device
@@ -27,6 +28,10 @@ def choose_onednn(wanted: bool | None, too_late: list[str]) -> bool | None:
     if wanted:
         notice("`onednn` is a setting of TensorFlow's. It does nothing on JAX.")
     return False
+
+
+def choose_gpu_paths(wanted: tuple[str, ...]) -> tuple[str, ...]:
+    return wanted
 
 
 def claim_device(local_rank: int, local_size: int, too_late: list[str]) -> Device:

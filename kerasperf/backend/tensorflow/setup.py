@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from kerasperf.runtime import devices, noise, settings
 from kerasperf.runtime.devices import Device
+from kerasperf.runtime.notices import notice
 from kerasperf.runtime.threads import ThreadPlan, plan_threads, size_from_variable
 
 if TYPE_CHECKING:
@@ -37,6 +38,16 @@ def choose_onednn(wanted: bool | None, too_late: list[str]) -> bool | None:
     enabled = wanted is not False
     os.environ[variable] = str(int(enabled))
     return enabled
+
+
+def choose_gpu_paths(wanted: tuple[str, ...]) -> tuple[str, ...]:
+    if wanted:
+        notice("`gpu_paths` are written for JAX. They do nothing on TensorFlow.")
+    return ()
+
+
+def keep_compiled(is_wanted: bool) -> None:
+    return None
 
 
 def claim_device(local_rank: int, local_size: int, too_late: list[str]) -> Device:

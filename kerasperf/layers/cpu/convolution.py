@@ -25,6 +25,7 @@ def convolve(
     dilation: Sizes,
     same: bool,
     channels_first: bool,
+    is_frozen: bool = False,
 ) -> Any:
     """A 1-D or 2-D convolution. Results and gradients are rounded to the arguments' dtypes.
 
@@ -36,21 +37,22 @@ def convolve(
         dilation: Likewise. Either it or the strides are all 1.
         same: Whether to pad as Keras's `padding="same"` does.
         channels_first: The layout of the input and the result.
+        is_frozen: Whether nobody is likely to ask for the kernel's gradient.
     """
     x = routes.to_cpu_form(inputs, channels_first)
     kernel = tf.convert_to_tensor(kernel)  # a custom gradient must not read a variable
     if max(dilation) == 1:
-        y = _undilated(x, kernel, strides, same)
+        y = _undilated(x, kernel, strides, same, is_frozen)
     else:
         y = tf.nn.with_space_to_batch(
             x,
             dilation,
             _padding(same),
-            lambda phases, *_, **__: _undilated(phases, kernel, strides, same=False),
+            lambda phases, *_, **__: _undilated(phases, kernel, strides, False, is_frozen),
             filter_shape=kernel.shape,
         )
-    if bias is not None:  # in bfloat16 its gradient would be summed in bfloat16
-        y = tf.nn.bias_add(tf.cast(y, tf.float32), tf.cast(bias, tf.float32))
+    if bias is not None:
+        y = routes.add_bias(y, bias)
     return routes.from_cpu_form(y, channels_first, inputs.dtype.name)
 
 
@@ -58,12 +60,12 @@ def _padding(same: bool) -> str:
     return "SAME" if same else "VALID"
 
 
-def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool) -> Any:
+def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool, is_frozen: bool) -> Any:
     if strides == (1,) and toom_cook.pays(images, kernel):
-        return toom_cook.convolve(images, kernel, same)
+        return toom_cook.convolve(images, kernel, same, is_frozen)
     if len(strides) == 1:  # a sequence is an image of one row
         row, kernel = tf.expand_dims(images, 1), tf.expand_dims(kernel, 0)
-        return tf.squeeze(_undilated(row, kernel, (1, *strides), same), 1)
+        return tf.squeeze(_undilated(row, kernel, (1, *strides), same, is_frozen), 1)
     kernel = tf.cast(kernel, images.dtype)
     height, width, channels, filters = kernel.shape
     if strides == (1, 1) and height == width == 1:

@@ -22,6 +22,7 @@ from kerasperf.layers.cpu.convolution import WIDEST_QUICK_KERNEL, pad_same
 Sizes = tuple[int, ...]
 # "VALID", spelt out. TensorFlow leaves the gradients of such an op to its own kernels.
 _NO_MARGINS = [[0, 0]] * 4
+_WIDEST_QUICK_DEPTHWISE = 3  # for oneDNN's kernel gradient; TensorFlow's own is then twice as fast
 _CHANNELS_LAST = (None, "NWC", "NHWC")
 
 
@@ -82,15 +83,16 @@ def _convolution(images: Any, kernel: Any, strides: Any, same: bool, dilation: S
 
 
 def _depthwise(images: Any, kernel: Any, strides: Any, same: bool, dilation: Sizes) -> Any:
-    if not _is_wide(kernel):
+    if not _has_slow_depthwise_gradient(images, kernel):
         return None
+    to_images = _NO_MARGINS if _is_wide(kernel) else "VALID"
 
     @tf.custom_gradient
     def valid(padded: Any, kernel: Any) -> Any:
         def backward(upstream: Any) -> Any:
             return (
                 tf.nn.depthwise_conv2d_backprop_input(
-                    tf.shape(padded), kernel, upstream, strides, _NO_MARGINS
+                    tf.shape(padded), kernel, upstream, strides, to_images
                 ),
                 tf.nn.depthwise_conv2d_backprop_filter(
                     padded, tf.shape(kernel), upstream, strides, _NO_MARGINS
@@ -109,7 +111,7 @@ def _depthwise(images: Any, kernel: Any, strides: Any, same: bool, dilation: Siz
 def _separable(
     images: Any, kernel: Any, pointwise: Any, strides: Any, same: bool, dilation: Sizes
 ) -> Any:
-    if _is_wide(kernel):
+    if _has_slow_depthwise_gradient(images, kernel):
         spread = _depthwise(images, kernel, strides, same, dilation)
     elif _may_be_slow_alone(images):
         padding = "SAME" if same else "VALID"
@@ -165,6 +167,11 @@ def _never_alone(images: Any, convolve: Callable[[Any], Any]) -> Any:
 
 def _is_wide(kernel: Any) -> bool:
     return kernel.shape[-3] > WIDEST_QUICK_KERNEL
+
+
+def _has_slow_depthwise_gradient(images: Any, kernel: Any) -> bool:
+    is_past_limit = kernel.shape[-3] > _WIDEST_QUICK_DEPTHWISE and images.dtype == tf.float32
+    return is_past_limit or _is_wide(kernel)
 
 
 def _may_be_slow_alone(images: Any) -> bool:

@@ -34,7 +34,7 @@ def pays(sequences: Any, kernel: Any) -> bool:
     return is_large and sequences.dtype == tf.float32
 
 
-def convolve(sequences: Any, kernel: Any, same: bool) -> Any:
+def convolve(sequences: Any, kernel: Any, same: bool, is_frozen: bool = False) -> Any:
     """Convolves `sequences`, channels last, at stride 1. The kernel may be of a 16-bit type."""
     taps, channels, filters = kernel.shape
     groups = -(-taps // _GROUP)
@@ -46,13 +46,13 @@ def convolve(sequences: Any, kernel: Any, same: bool) -> Any:
     # Frames are numbered through the whole batch: (group, place in the window, tile).
     starts = tf.reshape(tf.range(batch)[:, None] * padded_time + tf.range(tiles) * _TILE, [-1])
     places = np.arange(groups)[:, None, None] * _GROUP + np.arange(_WINDOW)[:, None]
-    products = _multiply(tf.reshape(padded, [-1, channels]), kernel, starts + places)
+    products = _multiply(tf.reshape(padded, [-1, channels]), kernel, starts + places, is_frozen)
     outputs = tf.matmul(np.tile(_TO_TILE, groups), tf.reshape(products, [groups * _WINDOW, -1]))
     outputs = tf.transpose(tf.reshape(outputs, [_TILE, -1, filters]), [1, 0, 2])
     return tf.reshape(outputs, [batch, tiles * _TILE, filters])[:, :length]
 
 
-def _multiply(frames: Any, kernel: Any, numbers: Any) -> Any:
+def _multiply(frames: Any, kernel: Any, numbers: Any, is_frozen: bool) -> Any:
     """The products at the points. Their operands are large, so they are made twice, not kept."""
     taps, channels, filters = kernel.shape
     groups = numbers.shape[0]
@@ -77,13 +77,13 @@ def _multiply(frames: Any, kernel: Any, numbers: Any) -> Any:
             to_windows = carry(_FROM_WINDOW.T, tf.matmul(upstream, weights, transpose_b=True))
             rows = tf.reshape(to_windows, [-1, channels]), tf.reshape(numbers, [-1])
             to_frames = tf.math.unsorted_segment_sum(*rows, tf.shape(frames)[0])
-            # The weights, their gradient and the next layer's weights take turns in memory. The
-            # price is that both gradients are worked out where only one is wanted.
+            # The weights, their gradient and the next layer's weights take turns in memory.
+            # Where nothing waits for the kernel's gradient, the graph drops it.
             with tf.control_dependencies([to_frames]):
                 to_weights = tf.matmul(windows, upstream, transpose_a=True)
             to_kernel = tf.reshape(carry(_FROM_KERNEL.T, to_weights), [-1, channels, filters])
             to_kernel = tf.cast(to_kernel[:taps], kernel.dtype)
-            with tf.control_dependencies([to_kernel]):
+            with tf.control_dependencies([] if is_frozen else [to_kernel]):
                 return tf.identity(to_frames), to_kernel
 
         return tf.matmul(*at_points(frames, kernel, after=frames)), backward

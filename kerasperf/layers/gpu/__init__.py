@@ -1,0 +1,1 @@
+"""Paths for JAX on a GPU. They give the same values on a CPU, where they are tested."""

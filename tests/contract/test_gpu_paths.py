@@ -1,0 +1,239 @@
+"""The paths for a GPU, on whatever device JAX has, against the plain maths."""
+
+import contextlib
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+from backends import jax_only
+
+import kerasperf as kp
+from kerasperf.runtime import gpu_paths, settings
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+pytestmark = [pytest.mark.backends, jax_only]
+
+
+@pytest.fixture(autouse=True)
+def _exact():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@contextlib.contextmanager
+def trying(paths):
+    before = settings.current()
+    settings.set_current(dataclasses.replace(before, gpu_paths=gpu_paths.parse(paths)))
+    try:
+        yield
+    finally:
+        settings.set_current(before)
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape).astype(dtype))
+
+
+def assert_close(found, wanted, tolerance):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        a, b = np.asarray(a, "float64"), np.asarray(b, "float64")
+        assert a.shape == b.shape and np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)
+
+
+def with_gradients(function, *arguments):
+    def both(*arguments):
+        outputs, backward = jax.vjp(lambda *a: function(*a).astype("float32"), *arguments)
+        return outputs, backward(normal(*outputs.shape, seed=9))
+
+    return jax.jit(both)(*arguments)
+
+
+def plain_norm(x, gamma, beta, axes, real=1.0):
+    x, real = x.astype("float32"), jnp.broadcast_to(real, x.shape)
+    mean = (x * real).sum(axes, keepdims=True) / real.sum(axes, keepdims=True)
+    variance = ((x - mean) ** 2 * real).sum(axes, keepdims=True) / real.sum(axes, keepdims=True)
+    return (x - mean) / jnp.sqrt(variance + 1e-3) * gamma + beta
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 3e-3)])
+@pytest.mark.parametrize("case", ["plain", "block", "masked", "one channel"])
+def test_batch_norm(case, dtype, tolerance):
+    from kerasperf.layers.gpu.normalization import batch_norm
+
+    channels = 1 if case == "one channel" else 5
+    x, residual = (normal(4, 40, channels, seed=seed, dtype=dtype) for seed in (0, 1))
+    real = (normal(4, 40, 1, seed=2) > 0).astype("float32") if case == "masked" else None
+
+    def fast(x, gamma, beta, residual):
+        ends = {"residual": residual, "relu": True} if case == "block" else {}
+        return batch_norm(x, gamma, beta, -1, 1e-3, real=real, **ends)[0]
+
+    def plain(x, gamma, beta, residual):
+        y = plain_norm(x, gamma, beta, (0, 1), 1.0 if real is None else real)
+        return jax.nn.relu(y + residual) if case == "block" else y
+
+    given = x, normal(channels, seed=3), normal(channels, seed=4), residual
+    assert_close(with_gradients(fast, *given), with_gradients(plain, *given), tolerance)
+
+
+def test_one_pass_does_not_cancel_far_from_zero():
+    from kerasperf.layers.gpu.normalization import batch_norm
+
+    x = normal(64, 3, 50) + 3000
+    _, mean, variance = batch_norm(x, jnp.ones(3), jnp.zeros(3), 1, 1e-3)
+    exact = np.asarray(x, "float64")
+    assert_close([mean, variance], [exact.mean((0, 2)), exact.var((0, 2))], 1e-5)
+
+
+def test_layer_norm_and_the_gradient_of_its_gradient():
+    from kerasperf.layers.gpu.normalization import layer_norm
+
+    def of_input(function):
+        return jax.grad(lambda *given: (function(*given) * normal(3, 4, 20, seed=5)).sum())
+
+    given = normal(3, 4, 20), normal(20, seed=1), normal(20, seed=2)
+    fast, plain = lambda *a: layer_norm(*a, 1e-3), lambda *a: plain_norm(*a, -1)
+    assert_close(with_gradients(fast, *given), with_gradients(plain, *given), 1e-5)
+    assert_close(*(with_gradients(of_input(f), *given) for f in (fast, plain)), 1e-5)
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(
+    ("sides", "taps"), [((14, 14), (7, 7)), ((11, 8), (3, 4)), ((5, 6), (1, 2))]
+)
+def test_stem(sides, taps, padding):
+    from kerasperf.layers.gpu import stem
+
+    given = normal(2, *sides, 3), normal(*taps, 3, 5, seed=1)
+    fast = with_gradients(lambda x, k: stem.convolve(x, k, padding), *given)
+    assert_close(fast, with_gradients(lambda x, k: keras.ops.conv(x, k, 2, padding), *given), 1e-5)
+
+
+def test_dropout_is_fair_fresh_and_the_same_backwards():
+    from kerasperf.layers.gpu import dropout
+
+    seeds, ones = keras.random.SeedGenerator(0), jnp.ones((512, 512))
+    keys = [dropout.key_of(seeds.next()) for _ in range(2)]
+    first, backward = jax.vjp(lambda x: dropout.dropout(x, keys[0], 0.25), ones)
+    np.testing.assert_array_equal(backward(ones)[0], first)
+    np.testing.assert_allclose(np.unique(first), [0, 4 / 3])
+    kept, later = np.asarray(first) > 0, np.asarray(dropout.dropout(ones, keys[1], 0.25)) > 0
+    assert kept.mean() == pytest.approx(0.75, abs=0.004)
+    for other in (later, *(np.roll(kept, shift) for shift in (1, 2, 64, 512, 2**16))):
+        assert abs(np.corrcoef(kept.ravel(), other.ravel())[0, 1]) < 0.008  # four deviations
+
+
+def test_cross_entropy():
+    logits, labels = 5 * normal(3, 7, 30), np.random.default_rng(0).integers(0, 30, (3, 7))
+
+    def loss(logits):
+        return kp.models.TokenCrossentropy(0.1)(labels, logits)
+
+    wanted = with_gradients(loss, logits)
+    with trying("cross_entropy"):
+        assert_close(with_gradients(loss, logits), wanted, 1e-5)
+
+
+def plain_attention(queries, keys, values, bias, factor=1.0):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys) / np.sqrt(queries.shape[-1])
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores + bias) * factor, values)
+
+
+@pytest.mark.parametrize("path", ["cudnn_attention", "pallas_attention"])
+@pytest.mark.parametrize("shape", [(2, 1, 1, 18), (6, 18), (2, 3, 6, 18)])
+def test_attention(path, shape):
+    from kerasperf.layers.gpu.attention import attend
+
+    given = [normal(2, n, 3, 8, seed=seed, dtype="float16") for seed, n in enumerate((6, 18, 18))]
+    bias = jnp.where(normal(*shape) > 0.5, -1e30, 0)
+    with trying(path):
+        found = with_gradients(lambda *a: attend(*a, bias, 0, None), *given)
+    wide = [tensor.astype("float32") for tensor in given]
+    assert_close(found, with_gradients(lambda *a: plain_attention(*a, bias), *wide), 5e-3)
+
+
+def test_the_pallas_kernels_drop_the_same_weights_in_both_directions():
+    from kerasperf.layers.gpu.pallas_attention import attend
+
+    key, given = jnp.array([5, 7], "uint32"), [normal(2, 16, 3, 16, seed=seed) for seed in range(3)]
+    identity = jnp.broadcast_to(jnp.eye(16)[None, :, None], (2, 16, 3, 16))
+    kept = attend(*given[:2], identity, None, key, 0.25).swapaxes(1, 2) > 0
+    assert kept.mean() == pytest.approx(0.75, abs=0.04)
+    assert len({head.tobytes() for head in np.asarray(kept).reshape(6, -1)}) == 6
+    found = with_gradients(lambda *a: attend(*a, None, key, 0.25), *given)
+    wanted = with_gradients(lambda *a: plain_attention(*a, 0, kept / 0.75), *given)
+    assert_close(found, wanted, 1e-5)
+
+
+def test_the_pallas_kernels_lower_to_triton(monkeypatch):
+    from kerasperf.layers.gpu.pallas_attention import attend
+
+    def loss(*tensors):
+        return attend(*tensors, None, jnp.zeros(2, "uint32"), 0.1).astype("float32").var()
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    traced = jax.jit(jax.grad(loss)).trace(*[normal(2, 64, 8, 64, dtype="float16")] * 3)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 2
+
+
+def _stock_attention():
+    x = ids = keras.Input((6,), dtype="int32")
+    x = keras.layers.Embedding(9, 16, mask_zero=True)(x)
+    x = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(2, 8)(x, x))
+    return kp.accelerate(keras.Model(ids, x)), np.array([[1, 2, 3, 0, 0, 0], [4, 5, 6, 7, 8, 1]])
+
+
+def _model(name):
+    from kerasperf.models import resnet, transformer
+
+    ids = np.random.default_rng(0).integers(4, 30, (2, 3, 8)) * (np.arange(8) < 6)
+    if name == "resnet":
+        model = resnet.resnet(name, (1,), 4, 16, "channels_last", None)
+        return model, normal(4, 16, 16, 3)
+    if name == "transformer":
+        return transformer.Transformer(30, 16, 32, 2, 1, 0, 0, 0), tuple(ids)
+    if name == "speech":
+        model = kp.models.create("jasper_tiny", width=0.1, dropout=0.0)
+        return model, (normal(2, 24, 64), jnp.array([24, 16]))
+    return _stock_attention()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("name", "paths"),
+    [
+        ("resnet", "all"),
+        ("speech", "all"),
+        ("transformer", "all"),
+        ("stock", "pallas_attention,layer_norm"),
+    ],
+)
+def test_whole_models_agree_with_and_without_them(name, paths):
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy("float32" if name in ("resnet", "speech") else "mixed_float16")
+    model, inputs = _model(name)
+    others = [variable.value for variable in model.non_trainable_variables]
+
+    def run():
+        def loss(weights):
+            outputs, state = model.stateless_call(weights, others, inputs, training=True)
+            return (outputs * normal(*outputs.shape)).sum(), (outputs, state)
+
+        weights = [variable.value for variable in model.trainable_variables]
+        traced = jax.jit(jax.grad(loss, has_aux=True)).trace(weights)
+        gradients, (outputs, state) = traced.lower().compile()(weights)
+        return str(traced.jaxpr), [np.concatenate(gradients, None), outputs, *state]
+
+    plain, wanted = run()
+    with trying(paths):
+        fast, found = run()
+    assert "optimization_barrier" in fast and "optimization_barrier" not in plain
+    assert_close(found, wanted, 1e-3 if name in ("resnet", "speech") else 1e-2)
+
+
+def test_an_unknown_path_is_refused():
+    with pytest.raises(kp.InputError, match="`gpu_paths` must be one of .*'batchnorm'"):
+        gpu_paths.parse("stem, batchnorm")
