@@ -15,6 +15,7 @@ from kerasperf.distribute.cluster.variables import ENGINES
 from kerasperf.models.registry import CONV_LAYOUTS, names
 from kerasperf.runs.config import SCHEDULES
 from kerasperf.runtime.errors import suggestion
+from kerasperf.runtime.gpu_paths import PATHS
 
 
 class Choice(flags.ArgumentParser):
@@ -93,6 +94,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "data_format": Flag(Choice("channels_last", "channels_first"), TRAINS, "channels_last (default) or channels_first."),
         "augmentation": Flag(Choice("resized_crop", "pad_crop", "none"), TRAINS, "resized_crop, pad_crop or none."),
         "mixup": Flag(NUMBER, TRAINS, "The alpha of mixup's Beta distribution; 0 is off."),
+        "progressive_resizing": Flag(SWITCH, ("train",), "Train a third of the run at half the side, and a third at three quarters."),
     },
     "Text": {
         "train_source": Flag(TEXT, TRAINS, "A text file with a sentence on each line."),
@@ -103,6 +105,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "vocabulary_size": Flag(WHOLE, TRAINS, "The most pieces to learn."),
         "cache_dir": Flag(TEXT, TRAINS, "Where tokenised text is kept (~/.cache/kerasperf/text)."),
         "batch_tokens": Flag(WHOLE, TRAINS, "Tokens on either side of a worker's batch, in place of --batch_size."),
+        "packing": Flag(SWITCH, TRAINS, "Put several pairs in each row of a batch, in place of padding."),
         "max_length": Flag(WHOLE, TRAINS, "Pairs with more tokens on a side are dropped."),
         "sharing": Flag(Choice("all", "embeddings", "none"), TRAINS, "What one matrix serves: all (default), the two embeddings, or none."),
         "length_penalty": Flag(NUMBER, ("train", "evaluate", "predict"), "More favours longer translations (0.6)."),
@@ -177,6 +180,8 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "gpu_threads": Flag(WHOLE, RUNS, "Threads that only launch GPU kernels, on TensorFlow."),
         "onednn": Flag(SWITCH, RUNS, "oneDNN's CPU kernels, on TensorFlow (on)."),
         "allocator": Flag(SWITCH, RUNS, "Keep freed memory in the process, on a CPU (on)."),
+        "gpu_paths": Flag(TEXT, RUNS, f"On JAX, faster paths to try: all, none (default), or some of {', '.join(PATHS)}."),
+        "compilation_cache": Flag(SWITCH, RUNS, "On JAX, keep compiled steps on disk for later runs (on)."),
         "verbose": Flag(SWITCH, RUNS, "Show the backend's start-up lines."),
     },
     "Build": {

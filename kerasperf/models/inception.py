@@ -5,9 +5,7 @@ from typing import Any
 import keras
 
 from kerasperf import layers
-from kerasperf.models import image_parts
-
-_SMALLEST_IMAGE = 75  # leaves one pixel after the last reduction
+from kerasperf.models import image_parts, registry
 
 
 def inception3(
@@ -15,7 +13,9 @@ def inception3(
 ) -> keras.Model:
     """Inception v3. The comments give the size of the grid for 299-pixel images."""
     image_parts.refuse_pretrained(name, pretrained)
-    images = image_parts.image_input(image_size, data_format, _SMALLEST_IMAGE)
+    images = image_parts.image_input(
+        image_size, data_format, registry.entry("inception3").smallest_image
+    )
     blocks = _Blocks(data_format)
     x = blocks.stem(images)
     for pooled in (32, 64, 64):  # 35 x 35

@@ -24,6 +24,7 @@ class Entry:
         parameters: Its trainable parameters, with the defaults.
         defaults: The arguments that a user may override.
         shape: The arguments that make it this member of its family.
+        smallest_image: The least side of an image that its layers can take.
     """
 
     builder: str
@@ -31,10 +32,16 @@ class Entry:
     parameters: int
     defaults: Mapping[str, Any]
     shape: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    smallest_image: int = 1
 
 
 def _classifier(
-    builder: str, parameters: int, image_size: int, classes: int = 1000, **shape: Any
+    builder: str,
+    parameters: int,
+    image_size: int,
+    classes: int = 1000,
+    smallest: int = 1,
+    **shape: Any,
 ) -> Entry:
     defaults = {
         "classes": classes,
@@ -42,7 +49,7 @@ def _classifier(
         "data_format": "channels_last",
         "pretrained": None,
     }
-    return Entry(builder, "classification", parameters, defaults, shape)
+    return Entry(builder, "classification", parameters, defaults, shape, smallest)
 
 
 def _transformer(parameters: int, vocabulary_size: int, dropout: float, **shape: Any) -> Entry:
@@ -78,7 +85,7 @@ MODELS: Mapping[str, Entry] = {
     "resnet50": _classifier("resnet.resnet", 25_557_032, 224, depths=(3, 4, 6, 3)),
     "resnet101": _classifier("resnet.resnet", 44_549_160, 224, depths=(3, 4, 23, 3)),
     "resnet152": _classifier("resnet.resnet", 60_192_808, 224, depths=(3, 8, 36, 3)),
-    "inception3": _classifier("inception.inception3", 23_817_352, 299),
+    "inception3": _classifier("inception.inception3", 23_817_352, 299, smallest=75),
     "transformer_tiny": _transformer(
         1_171_968, 4000, 0.1, width=128, hidden_width=256, heads=4, depth=2
     ),

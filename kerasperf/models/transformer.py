@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasperf.layers.attention import KeysAndValues, causal_bias, padding_bias
+from kerasperf.layers.attention import KeysAndValues, causal_bias, padding_bias, sentence_bias
 from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.transformer import BlockShape, DecoderBlock, EncoderBlock, TokenTable
 from kerasperf.layers.transformer_norm import LayerNorm
@@ -26,6 +26,10 @@ class Transformer(SequenceModel):
         model = kp.models.create("transformer_tiny", vocabulary_size=4000)
         model.compile("adam", kp.models.TokenCrossentropy())
         model.fit((source_ids, target_ids), target_ids)
+
+    A row may hold several sentences. Two more inputs then give, for each source and each target
+    token, the number of its sentence in the row: 1, 2, ..., and 0 for padding. Each sentence gets
+    the logits that it would get alone.
 
     The logits, (batch, target length, vocabulary_size), have the compute dtype.
 
@@ -87,18 +91,26 @@ class Transformer(SequenceModel):
         self.built = True
 
     def call(self, inputs: Sequence[Any], training: bool | None = False) -> Any:
-        source_ids, target_ids = (ops.cast(ids, "int32") for ids in inputs)
-        source, source_bias = self.encode(source_ids, training)
-        previous_ids = ops.pad(target_ids[:, :-1], ((0, 0), (1, 0)))
-        return self.logits(self.decode(previous_ids, source, source_bias, training))
+        source_ids, target_ids, *numbers = (ops.cast(ids, "int32") for ids in inputs)
+        in_source, in_target = numbers or (None, None)
+        source, source_bias = self.encode(source_ids, training, in_source)
+        previous_ids = _shifted(target_ids)
+        if numbers:
+            previous_ids = ops.where(ops.equal(_shifted(in_target), in_target), previous_ids, 0)
+            source_bias = sentence_bias(in_target, in_source)
+        return self.logits(self.decode(previous_ids, source, source_bias, training, in_target))
 
-    def encode(self, ids: Any, training: bool | None = False) -> tuple[list[KeysAndValues], Any]:
+    def encode(
+        self, ids: Any, training: bool | None = False, sentences: Any = None
+    ) -> tuple[list[KeysAndValues], Any]:
         """Returns the source's keys and values for each decoder block, and its padding bias."""
         is_real = ops.not_equal(ids, 0)
         bias = padding_bias(is_real)
-        states = self.embedding_dropout(self.tables[0](ids), training=training)
+        within = bias if sentences is None else sentence_bias(sentences, sentences)
+        states = self.tables[0](ids, positions=_positions(sentences))
+        states = self.embedding_dropout(states, training=training)
         for block in self.encoder:
-            states = block(states, bias, training=training)
+            states = block(states, within, training=training)
         # With zeros at the padding, an empty source gives the same however far it is padded.
         memory = self.encoder_norm(states) * ops.cast(is_real, states.dtype)[..., None]
         return [block.source_attention.keys_and_values(memory) for block in self.decoder], bias
@@ -109,11 +121,15 @@ class Transformer(SequenceModel):
         source: Sequence[KeysAndValues],
         source_bias: Any,
         training: bool | None = False,
+        sentences: Any = None,
     ) -> Any:
         """Returns the decoder's state at every position. `previous_ids` begin with a 0."""
         # Padding follows every real token, so hiding the future hides it too.
         bias = causal_bias(ops.shape(previous_ids)[1])
-        states = self.embedding_dropout(self._embed_target(previous_ids), training=training)
+        if sentences is not None:
+            bias = bias + sentence_bias(sentences, sentences)
+        states = self._target_table(previous_ids, positions=_positions(sentences))
+        states = self.embedding_dropout(states, training=training)
         for block, memory in zip(self.decoder, source, strict=True):
             states = block(states, bias, memory, source_bias, training=training)
         return states
@@ -134,7 +150,7 @@ class Transformer(SequenceModel):
         room, bias = ops.shape(past[0][0])[2], None
         if known is not None:
             bias = padding_bias(ops.arange(room + 1, dtype="int32")[None] >= room - known)
-        states = self._embed_target(last_ids, first_position=room if known is None else known)
+        states = self._target_table(last_ids, first_position=room if known is None else known)
         longer = []
         for block, own, memory in zip(self.decoder, past, source, strict=True):
             states, own = block.extend(states, own, bias, memory, source_bias)
@@ -145,9 +161,9 @@ class Transformer(SequenceModel):
         """Scores every token of the vocabulary from the decoder's states."""
         return self.tables[-1].logits(self.decoder_norm(states))
 
-    def _embed_target(self, ids: Any, first_position: Any = 0) -> Any:
-        table = self.tables[1 if self.sharing == "none" else 0]
-        return table(ids, first_position=first_position)
+    @property
+    def _target_table(self) -> TokenTable:
+        return self.tables[1 if self.sharing == "none" else 0]
 
     def _serving_inputs(self) -> tuple[Any, ...]:
         names = ("source_ids", "target_ids")
@@ -164,6 +180,19 @@ class Transformer(SequenceModel):
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             **{argument: getattr(self, argument) for argument in own},
         }
+
+
+def _shifted(ids: Any) -> Any:
+    return ops.pad(ids[:, :-1], ((0, 0), (1, 0)))
+
+
+def _positions(sentences: Any) -> Any:
+    """Each token's place in its own sentence."""
+    if sentences is None:
+        return None
+    steps = ops.arange(ops.shape(sentences)[1], dtype="int32")
+    is_same = ops.equal(sentences[:, :, None], sentences[:, None, :])
+    return ops.sum(ops.cast(ops.logical_and(is_same, steps < steps[:, None]), "int32"), axis=2)
 
 
 def _check(shape: BlockShape) -> None:

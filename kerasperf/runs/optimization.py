@@ -17,6 +17,8 @@ _WRAPPERS = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer", "DistributedOp
 _LONGEST_WARM_UP = 0.2  # the share of a run that a preset's warm-up may take
 _STEP_DECAYS = (1 / 3, 2 / 3, 8 / 9)  # epochs 30, 60 and 80 of 90
 _EXPONENTIAL_DECAY = {"decay_rate": 0.9, "decay_steps": 5000, "staircase": True}
+_OTHER_NAMES = {"momentum": "beta_1", "beta_2": "adam_beta_2"}
+_NOT_FOR_MUON = ["^logits/", "projection/table$"]  # as for embeddings, a row is one class's
 _NOT_DECAYED = ["^gamma$", "^beta$"]
 # By a variable's path. The speech recipes decay convolution and dense kernels, and gamma.
 _WITHOUT_L2, _WITHOUT_L2_IN_SPEECH = "(^|/)(gamma|beta)$", "(^|/)(bias|beta)$|gru_cell/"
@@ -47,13 +49,15 @@ def create_optimizer(config: RunConfig, steps: int, steps_per_epoch: int) -> Any
     accepted = inspect.signature(kind).parameters
     peak = peak_learning_rate(config, default=accepted["learning_rate"].default)
     options: dict[str, Any] = {"global_clipnorm": config.clip_norm or None}
-    momentum_name = "momentum" if "momentum" in accepted else "beta_1"
     for flag in ("momentum", "nesterov", "beta_2", "epsilon"):
-        name, value = momentum_name if flag == "momentum" else flag, getattr(config, flag)
+        name = flag if flag in accepted else _OTHER_NAMES.get(flag, flag)
+        value = getattr(config, flag)
         if value is not None and name not in accepted:
             raise InputError(f"{kind.__name__} has no setting for --{flag}.")
         if value is not None:
             options[name] = value
+    if kind is optimizers.ConvMuon:
+        options["exclude_layers"] = _NOT_FOR_MUON
     is_speech = registry.entry(config.model).task == "speech"
     is_sgd = kind is keras.optimizers.SGD
     # Adam and LARC rescale an L2 term with the gradient, so no decay apart from it can stand in.

@@ -185,9 +185,12 @@ def _fit(
 
     per_epoch = plan.per_epoch if in_epochs else plan.steps
     steps = plan.steps_taken + plan.end - plan.first
+    dataset = data.dataset
+    if in_epochs:
+        dataset = task.over_the_run(model, dataset, plan.steps - plan.end + plan.first, plan.steps)
     with Progress(steps, plan.steps_taken) as progress, explained_errors(task):
         history = model.fit(
-            data.dataset,
+            dataset,
             epochs=math.ceil(plan.end / per_epoch),
             steps_per_epoch=per_epoch,
             callbacks=[*callbacks, progress],

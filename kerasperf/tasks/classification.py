@@ -1,7 +1,7 @@
 """Image classification."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from kerasperf import models
 from kerasperf.analysis import record
+from kerasperf.backend.interface.steps import Batch
 from kerasperf.data import images
 from kerasperf.distribute import job
 from kerasperf.models import registry
@@ -90,6 +91,17 @@ class Classification(Task[TaskSettings]):
             data_format=self._transform.data_format,
             pretrained=self.config.pretrained,
         )
+
+    def over_the_run(
+        self, model: Any, dataset: Iterable[Batch], first: int, steps: int
+    ) -> Iterable[Batch]:
+        if not self.config.progressive_resizing:
+            return dataset
+        from kerasperf.data.images.growth import growing
+
+        model.input_spec = keras.InputSpec(ndim=4)  # it is not stored with the model
+        smallest = registry.entry(self.config.model).smallest_image
+        return growing(dataset, self._transform, smallest, first, steps)
 
     def loss(self) -> Any:
         return SmoothedCrossentropy(self.config.label_smoothing)

@@ -24,6 +24,7 @@ class TaskSettings:
     augmentation: str = "resized_crop"
     eval_crop_fraction: float = 0.875
     mixup: float = 0.0
+    progressive_resizing: bool = False
     pretrained: str | None = None
 
     train_source: str | None = None
@@ -34,6 +35,7 @@ class TaskSettings:
     vocabulary_size: int | None = None
     cache_dir: str | None = None
     batch_tokens: int | None = None
+    packing: bool = False
     max_length: int = 256
     sequence_length: int | None = None
     sharing: str = "all"

@@ -109,6 +109,12 @@ class Task(abc.ABC, Generic[Config]):
         """The Keras metrics to compile with."""
         return []
 
+    def over_the_run(
+        self, model: Any, dataset: Iterable[Batch], first: int, steps: int
+    ) -> Iterable[Batch]:
+        """What `train` fits `model` on, where `dataset` begins at step `first` of `steps`."""
+        return dataset
+
     def rates(self, speed: Mapping[str, Any]) -> dict[str, float | None]:
         """Further speed fields of the summary, from those of `Throughput.summary`."""
         return {}

@@ -80,6 +80,7 @@ class Translation(Task[TaskSettings]):
             self._corpus,
             batch_tokens=config.batch_tokens,
             batch_size=config.batch_size,
+            packing=config.packing,
             seed=config.seed,
             accumulation_steps=config.accumulation_steps,
         )

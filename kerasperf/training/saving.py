@@ -20,7 +20,10 @@ REGISTERING = {
         *("classification_loss", "ctc", "deepspeech", "jasper"),
         *("transformer", "transformer_loss"),
     ),
-    "kerasperf.optimizers": ("distributed", "l2", "larc", "lazy_adam", "novograd", "schedules"),
+    "kerasperf.optimizers": (
+        *("conv_muon", "distributed", "l2", "larc"),
+        *("lazy_adam", "novograd", "schedules"),
+    ),
 }
 
 

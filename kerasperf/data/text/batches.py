@@ -9,6 +9,7 @@ from kerasperf import backend
 from kerasperf.backend.interface.steps import Batch
 from kerasperf.data.shapes import MULTIPLE, Shape, group_by_shape, round_up
 from kerasperf.data.text.corpus import ParallelCorpus
+from kerasperf.data.text.packing import pack
 from kerasperf.data.text.vocabulary import BOS, EOS, UNK
 from kerasperf.data.worker import place_in_job
 from kerasperf.distribute import job
@@ -34,6 +35,8 @@ class TextBatches:
             A shape gets no more rows than its pairs need.
         batch_size: Or else, the rows of a worker's batch. N workers with B rows then make the
             updates that one would with N * B.
+        packing: Whether several pairs share a row. Each side's ids then come with the number of
+            their sentence in the row, from 1, which keeps a `Transformer`'s attention within it.
         seed: Sets the order of every epoch.
         accumulation_steps: The micro-batches in an update.
         rank: This worker's number; by default, its number in the job.
@@ -52,6 +55,7 @@ class TextBatches:
         *,
         batch_tokens: int | None = None,
         batch_size: int | None = None,
+        packing: bool = False,
         seed: int = 0,
         accumulation_steps: int = 1,
         rank: int | None = None,
@@ -63,6 +67,7 @@ class TextBatches:
         longest = round_up(int(corpus.lengths.max()))
         batch_rows(longest, batch_tokens, batch_size)
         self._corpus = corpus
+        self._packed = pack(corpus.lengths, batch_tokens) if packing else None
         self._seed = seed
         self._accumulation = accumulation_steps
         self._parts = parts = self._size * accumulation_steps
@@ -70,9 +75,13 @@ class TextBatches:
         def rows(shape: Shape) -> int:
             return batch_rows(max(shape), batch_tokens, batch_size)
 
-        groups = group_by_shape(corpus.lengths, lambda shape: rows(shape) * parts)
+        def in_update(shape: Shape) -> int:
+            return rows(shape) * parts
+
+        packed = self._packed
+        groups = packed.by_shape(in_update) if packed else group_by_shape(corpus.lengths, in_update)
         self._members = list(groups.values())
-        self._updates = [-(-len(pairs) // (rows(shape) * parts)) for shape, pairs in groups.items()]
+        self._updates = [-(-len(pairs) // in_update(shape)) for shape, pairs in groups.items()]
         self.shapes: list[tuple[int, int, int]] = []
         for (shape, pairs), updates in zip(groups.items(), self._updates, strict=True):
             needed = -(-len(pairs) // (updates * parts))
@@ -87,29 +96,27 @@ class TextBatches:
 
     def pairs(self, step: int) -> tuple[np.ndarray, tuple[int, int, int]]:
         """The numbers of the pairs in batch `step`, counted over all epochs, and its shape."""
-        epoch, step = divmod(step, self.steps_per_epoch)
-        update, micro_batch = divmod(step, self._accumulation)
-        order, members = self._epoch_plan(epoch)
-        kind, turn = order[update]
-        # Taking every n-th pair spreads the shortfall, so that no update is nearly empty.
-        pairs = members[kind][turn :: self._updates[kind]]
-        return pairs[micro_batch * self._size + self._rank :: self._parts], self.shapes[kind]
+        rows, shape = self._rows(step)
+        return np.array([pair for row in rows for pair in row], "int64"), shape
 
-    def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The source and target ids of batch `step`, counted over all epochs."""
-        pairs, (rows, source_length, target_length) = self.pairs(int(step))
-        sources = np.zeros((rows, source_length), "int32")
-        targets = np.zeros((rows, target_length), "int32")
-        for row, pair in enumerate(pairs.tolist()):
-            source, target = self._corpus[pair]
-            sources[row, : len(source)] = source
-            targets[row, : len(target)] = target
-        return sources, targets
+    def batch(self, step: int) -> tuple[np.ndarray, ...]:
+        """The source and target ids of batch `step`, and with packing their sentences' numbers."""
+        rows, (count, *lengths) = self._rows(int(step))
+        ids, numbers = ([np.zeros((count, n), "int32") for n in lengths] for _ in range(2))
+        for row, pairs in enumerate(rows):
+            ends = [0, 0]
+            for number, pair in enumerate(pairs, 1):
+                for side, sentence in enumerate(self._corpus[pair]):
+                    places = row, slice(ends[side], ends[side] + len(sentence))
+                    ids[side][places], numbers[side][places] = sentence, number
+                    ends[side] += len(sentence)
+        return (*ids, *numbers) if self._packed else tuple(ids)
 
     def dataset(self, first_step: int = 0) -> Any:
         """An endless `tf.data.Dataset` of `((source_ids, target_ids), target_ids)`.
 
-        It begins at batch `first_step` without reading those before.
+        With packing, the sentences' numbers are two more inputs. It begins at batch `first_step`
+        without reading those before.
         """
         from kerasperf.data import delivery, python_calls
         from kerasperf.data.tf_data import tf
@@ -118,11 +125,13 @@ class TextBatches:
         gate, nothing = python_calls.gate(), np.zeros((0, 0), np.int32)
 
         def load(step: Any) -> Any:
-            return tuple(gate.call(self.batch, [step], [nothing, nothing]))
+            return tuple(gate.call(self.batch, [step], [nothing] * (4 if self._packed else 2)))
 
-        def arrange(*ids: Any) -> Any:
-            sources, targets = (tf.ensure_shape(side, (None, None)) for side in ids)
-            return (sources, targets), targets
+        rows, *lengths = self.shapes[0] if len(self.shapes) == 1 else (None,) * 3
+
+        def arrange(*parts: Any) -> Any:
+            inputs = [tf.ensure_shape(part, (rows, lengths[i % 2])) for i, part in enumerate(parts)]
+            return tuple(inputs), inputs[1]
 
         options = tf.data.Options()
         # Steps in parallel would gain nothing under the GIL, and replan at each epoch's end.
@@ -130,6 +139,18 @@ class TextBatches:
         options.experimental_optimization.map_fusion = False
         loaded = tf.data.Dataset.counter(first_step).map(load).with_options(options)
         return delivery.deliver(loaded, arrange, self._size)
+
+    def _rows(self, step: int) -> tuple[list[list[int]], tuple[int, int, int]]:
+        """The pairs in each row of a batch."""
+        epoch, step = divmod(step, self.steps_per_epoch)
+        update, micro_batch = divmod(step, self._accumulation)
+        order, members = self._epoch_plan(epoch)
+        kind, turn = order[update]
+        # Taking every n-th row spreads the shortfall, so that no update is nearly empty.
+        rows = members[kind][turn :: self._updates[kind]]
+        own = rows[micro_batch * self._size + self._rank :: self._parts].tolist()
+        packed = self._packed
+        return [packed[row].tolist() if packed else [row] for row in own], self.shapes[kind]
 
     def _epoch_plan(self, epoch: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """Each update's shape and turn within it, and each shape's pairs, shuffled."""
@@ -181,6 +202,7 @@ def synthetic_text(
 
 def count_tokens(batch: Any) -> tuple[int, int, int]:
     """A batch's real source and target tokens, all that are computed, and its real pairs."""
-    sides = [np.asarray(ids) for ids in batch[0]]
+    sides = [np.asarray(ids) for ids in batch[0][:2]]
+    numbers = np.asarray(batch[0][2]) if len(batch[0]) > 2 else sides[0] != 0
     real, computed = sum(map(np.count_nonzero, sides)), sum(ids.size for ids in sides)
-    return int(real), computed, int(sides[0].any(axis=1).sum())
+    return int(real), computed, int(numbers.max(axis=1).sum())
