@@ -33,7 +33,8 @@ test-addons: .venv/.installed-dev .venv-addons/.installed
 test-jax: .venv-jax/.installed
 	PYTHONPATH="$(CURDIR)" KERAS_BACKEND=jax .venv-jax/bin/python -m pytest -q -n 2 --dist loadfile \
 		-m "backends and not slow" --ignore=tests/contract
-	$(MAKE) gpu-check PYTHON=.venv-jax/bin/python ARGS=--output=build/gpu-check.json
+	$(MAKE) gpu-check PYTHON=.venv-jax/bin/python \
+		ARGS="--precision=mixed_float16 --output=build/gpu-check.json"
 
 # Each installs into a new environment, with the oldest TensorFlow and Keras that we support.
 test-wheel:

@@ -5,7 +5,8 @@
 
 Each peer is a process of its own; peers_turns.py says how they share the machine. `ours is` is the
 median of the steps' own ratios. `of peak` counts the operations of plain products and convolutions,
-so a route that needs fewer can pass 100%. KERAS_BACKEND=jax runs both Keras peers on JAX.
+against a product in the precision's own units, so a route that needs fewer can pass 100%.
+KERAS_BACKEND=jax runs both Keras peers on JAX. `distilbert` needs keras-hub.
 """
 
 import dataclasses
@@ -98,12 +99,21 @@ def _flops_of_sample(model: str) -> float:
     return peers_torch.flops_of_step(trial) / trial.batch_size
 
 
-def _rows(model: str, results: dict[Contender, Run], peak: float | None) -> list[dict[str, Any]]:
+def _arithmetic(precision: str) -> str:
+    """The type whose peak counts: the precision's own where this CPU has units for it."""
+    dtype = precision.removeprefix("mixed_")
+    return dtype if dtype in devices.describe_cpu().fast_dtypes else "float32"
+
+
+def _rows(
+    model: str, results: dict[Contender, Run], peaks: dict[str, float]
+) -> list[dict[str, Any]]:
     rows = []
     for (_, precision, peer), run in results.items():
         ours = results.get((model, precision, _OURS)) if peer != _OURS else None
         rates = turns.rate_cells("samples/s", _trial(model, precision).batch_size, run.seconds)
         flops = _flops_of_sample(model) * rates["samples/s"] or None
+        peak = peaks.get(_arithmetic(precision))
         rows.append(
             {
                 "workload": f"{model}, {precision}",
@@ -135,13 +145,14 @@ def main(argv: Sequence[str]) -> None:
     for model in _MODELS.value:
         own = [contender for contender in contenders if contender[0] == model]
         commands = {contender: functools.partial(_command, contender) for contender in own}
-        results, peak = peers_turns.race(commands, _trial(model, "float32"))
+        dtypes = {_arithmetic(precision) for _, precision, _ in own if WORKLOADS[model].in_zoo}
+        results, peaks = peers_turns.race(commands, _trial(model, "float32"), dtypes)
         sizes = {peer: run.trace.parameters for (*_, peer), run in results.items()}
         if len(set(sizes.values())) > 1:
             sys.exit(f"The peers' {model} differ. Their parameters: {sizes}.")
         setups = {f"{run.trace.framework}, {run.trace.device}" for run in results.values()}
         title = f"{'; '.join(sorted(setups))}; {cores.usable_cores()} cores"
-        rows += (own_rows := _rows(model, results, peak))
+        rows += (own_rows := _rows(model, results, peaks))
         formats = {"ours is": ".2f", "of peak": ".0%", "peak GB": ".2f", "first step s": ".0f"}
         presenting.table(title, own_rows, formats)
     presenting.plot("Training steps", rows, x="workload", y="samples/s", series="peer")

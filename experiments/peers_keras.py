@@ -19,7 +19,7 @@ ModelAndLoss = tuple["keras.Model", Callable[..., object]]
 
 
 def build_kerasperf(trial: Trial) -> "keras.Model":
-    kp.init(precision=trial.precision)
+    kp.init(precision=trial.precision, gpu_paths=trial.gpu_paths)
     if trial.workload.in_zoo:
         model, loss = _zoo_model(trial)
     else:
@@ -81,9 +81,9 @@ def _stock_model(trial: Trial) -> ModelAndLoss:
 def _optimizer(trial: Trial) -> "keras.optimizers.Optimizer":
     import keras
 
-    if trial.workload.optimizer == "Adam":
-        return keras.optimizers.Adam(LEARNING_RATE)
-    return keras.optimizers.SGD(LEARNING_RATE, MOMENTUM)
+    if trial.workload.optimizer == "SGD":
+        return keras.optimizers.SGD(LEARNING_RATE, MOMENTUM)
+    return getattr(keras.optimizers, trial.workload.optimizer)(LEARNING_RATE)
 
 
 def new_trace(model: "keras.Model") -> Trace:

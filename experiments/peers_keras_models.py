@@ -40,6 +40,15 @@ def application(size: int, name: str) -> tuple[Any, Any]:
     return model, keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
+def distilbert(size: int) -> tuple[Any, Any]:
+    """KerasHub's classifier, with the published sizes and new weights."""
+    from keras_hub import models
+
+    backbone = models.DistilBertBackbone(sizes.WORD_PIECES, 6, 12, 768, 3072)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return models.DistilBertTextClassifier(backbone, 2, preprocessor=None), loss
+
+
 def transformer(
     size: int, width: int, dropout: float, depth: int = 6, vocabulary: int = sizes.VOCABULARY
 ) -> tuple[Any, Any]:

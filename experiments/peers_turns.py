@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,9 +35,9 @@ class Run:
 
 
 def race(
-    commands: Mapping[Name, Callable[[Path], list[str]]], trial: Trial
-) -> tuple[dict[Name, Run], float | None]:
-    """Returns each one's run, and on a CPU the FLOP/s of a matrix product between the turns.
+    commands: Mapping[Name, Callable[[Path], list[str]]], trial: Trial, dtypes: Collection[str]
+) -> tuple[dict[Name, Run], dict[str, float]]:
+    """Returns each one's run, and on a CPU the FLOP/s of a product in `dtypes` between the turns.
 
     A command is made from the file into which it must write its `Trace`.
     """
@@ -57,12 +57,12 @@ def race(
             _take_turn(child)
         while any(child.code is None for child in running):
             running.reverse()
-            peaks.append(_peak_flops())
+            peaks.append({dtype: _peak_flops(dtype) for dtype in dtypes})
             for child in running:
                 child.resume()
                 _take_turn(child)
         runs = {name: _read(name, reports[name], started[name], trial) for name in commands}
-    return runs, statistics.median(peaks) if peaks else None
+    return runs, {dtype: statistics.median(p[dtype] for p in peaks) for dtype in dtypes if peaks}
 
 
 def _take_turn(child: child_processes.Child) -> None:
@@ -70,10 +70,14 @@ def _take_turn(child: child_processes.Child) -> None:
         time.sleep(0.05)
 
 
-def _peak_flops() -> float:
+def _peak_flops(dtype: str) -> float:
     matrix = np.full((_PEAK_SIDE, _PEAK_SIDE), 0.5, np.float32)
+    if dtype != "float32":  # NumPy has no quick product in 16 bits
+        import torch
+
+        matrix = torch.from_numpy(matrix).to(getattr(torch, dtype))
     seconds = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=3))
-    time.sleep(0.2)  # until NumPy's threads stop spinning
+    time.sleep(0.2)  # until the threads stop spinning
     return 2 * _PEAK_SIDE**3 / seconds
 
 

@@ -11,6 +11,7 @@ from kerasperf.tuning import child_processes
 
 LEARNING_RATE, MOMENTUM = 1e-4, 0.9
 CLASSES, VOCABULARY, SMOOTHING, LETTERS, MELS = 1000, 32768, 0.1, 29, 64
+WORD_PIECES = 30522
 SpeechGroups = Sequence[tuple[int, int, float]]  # kernel, channels and dropout
 # The five groups in the middle of a speech model.
 SPEECH_GROUPS = ((11, 256, 0.2), (13, 384, 0.2), (17, 512, 0.2), (21, 640, 0.3), (25, 768, 0.3))
@@ -23,7 +24,7 @@ class Workload:
     Attributes:
         family: Names the function that builds it in each peer's module.
         batch_size, size: The defaults. A size is pixels a side, tokens a side or frames.
-        optimizer: "SGD", with momentum, or "Adam".
+        optimizer: "SGD", with momentum, "Adam" or "AdamW".
         shape: The arguments of that function.
         in_zoo: If False, kerasperf takes stock Keras's model, through `kp.accelerate`.
         is_toy: Whether it is built of the zoo's parts, but too small to be in the zoo.
@@ -54,6 +55,9 @@ WORKLOADS = {
     "stock_attention": Workload(
         "transformer", 16, 32, "Adam", {"width": 512, "dropout": 0.1}, False
     ),
+    "distilbert": Workload("distilbert", 8, 128, "AdamW", {}, False),
+    "toy_stock_resnet": Workload("resnet", 4, 16, "SGD", {"depths": (1,)}, False),
+    "toy_stock_attention": Workload("transformer", 4, 8, "Adam", _TOY_TRANSFORMER, False),
     "toy_resnet": Workload("resnet", 4, 16, "SGD", {"depths": (1,)}, is_toy=True),
     "toy_transformer": Workload("transformer", 4, 8, "Adam", _TOY_TRANSFORMER, is_toy=True),
     "toy_wave2letter": Workload("speech", 4, 32, "SGD", _TOY_SPEECH, is_toy=True),
@@ -71,6 +75,7 @@ class Trial:
     steps: int
     warmup_steps: int = 1
     takes_turns: bool = False
+    gpu_paths: str = "none"
 
     @property
     def workload(self) -> Workload:
@@ -82,6 +87,10 @@ class Trial:
         if self.workload.family in ("resnet", "application"):
             images = random.standard_normal((rows, size, size, 3), np.float32)
             return images, random.integers(CLASSES, size=rows, dtype=np.int32)
+        if self.workload.family == "distilbert":
+            ids = random.integers(4, WORD_PIECES, (rows, size), np.int32)
+            inputs = {"token_ids": ids, "padding_mask": np.ones((rows, size), bool)}
+            return inputs, random.integers(2, size=rows, dtype=np.int32)
         if self.workload.family == "transformer":
             vocabulary = self.workload.shape.get("vocabulary", VOCABULARY)
             source, target = random.integers(4, vocabulary, (2, rows, size), np.int32)

@@ -16,9 +16,9 @@ from pathlib import Path
 from absl import app, flags
 
 from gpu_check import card as cards, report
-from gpu_check.case import MODELS, OURS, PEERS, STOCK, TORCH, Case
+from gpu_check.case import MODELS, OURS, PATHS, PEERS, STOCK, TORCH, Case
 from gpu_check.scheduling import FOLDER, Scheduler, Task
-from kerasperf.runtime import cores
+from kerasperf.runtime import cores, gpu_paths
 from kerasperf.runtime.errors import InputError, check_choice
 from kerasperf.runtime.precision import PRECISIONS
 from kerasperf.tuning import child_processes
@@ -33,6 +33,7 @@ _KNOWN = {
 _CHOSEN = {
     name: flags.DEFINE_list(name, known, "Which of these to run.") for name, known in _KNOWN.items()
 }
+_PATHS = flags.DEFINE_string("gpu_paths", "all", "Those that the peer of that name tries.")
 _OUTPUT = flags.DEFINE_string("output", "results/gpu-check.json", "The file for the results.")
 _JOBS = flags.DEFINE_integer(
     "jobs", None, "Processes at once. Default: what the cores and the card hold.", lower_bound=1
@@ -42,7 +43,7 @@ _DEADLINE = flags.DEFINE_float(
 )
 _GPU_DEADLINE, _TOY_DEADLINE = 510, 1800
 _PATIENCE_SHARE = 0.3  # of the deadline, so that one case that hangs does not cost all others
-_SLOWEST_FIRST = (TORCH, OURS, STOCK)
+_SLOWEST_FIRST = (TORCH, PATHS, OURS, STOCK)
 
 
 def _chosen(name: str) -> list[str]:
@@ -89,6 +90,7 @@ def main(argv: Sequence[str]) -> int:
     output = Path(_OUTPUT.value)
     try:
         parts, models, precisions, peers = map(_chosen, _KNOWN)
+        gpu_paths.parse(_PATHS.value)
         if output.is_dir():
             raise InputError(f"--output must name a file, and {output} is a folder.")
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -101,10 +103,11 @@ def main(argv: Sequence[str]) -> int:
     usual = _GPU_DEADLINE if card else _TOY_DEADLINE
     deadline = usual if _DEADLINE.value is None else _DEADLINE.value
     cases = [
-        Case(model, precision, peer, is_toy=card is None)
+        case
         for model in (models if "timing" in parts else [])
         for precision in precisions
         for peer in peers
+        if (case := Case(model, precision, peer, card is None, _PATHS.value)).is_wanted
     ]
     results = report.Report(output, card, at_once, report.CONTRACT in parts, cases)
     os.environ.pop("JAX_DEFAULT_MATMUL_PRECISION", None)  # all peers are timed with TF32

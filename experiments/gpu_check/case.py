@@ -14,12 +14,14 @@ from peers_workloads import WORKLOADS, Trace, Trial
 from gpu_check import scheduling
 from gpu_check.stopwatch import Steps, Stopwatch, Timing
 
-OURS, STOCK, TORCH = PEERS = ("kerasperf", "keras", "pytorch_compiled")
+OURS, STOCK, TORCH, PATHS = PEERS = ("kerasperf", "keras", "pytorch_compiled", "gpu_paths")
 # The batch and the size on a GPU, and the workload that stands in without one.
 MODELS = {
     "resnet50": (256, 224, "toy_resnet"),
     "transformer_base": (256, 64, "toy_transformer"),
     "wave2letter_plus": (32, 1280, "toy_wave2letter"),
+    "ResNet50": (256, 224, "toy_stock_resnet"),
+    "stock_attention": (256, 64, "toy_stock_attention"),
 }
 STEPS, TOY_STEPS = Steps(20, 5, 3, 15), Steps(2, 1, 2, 2)
 RESULT = "result.json"
@@ -35,6 +37,14 @@ class Case:
     precision: str
     peer: str
     is_toy: bool
+    gpu_paths: str = "all"
+
+    @property
+    def is_wanted(self) -> bool:
+        """The paths are for 16 bits, and a stock model is timed once, beside stock Keras."""
+        if not WORKLOADS[self.model].in_zoo:
+            return self.precision == "mixed_float16" and self.peer in (STOCK, PATHS)
+        return self.peer != PATHS or self.precision != "float32"
 
     @property
     def name(self) -> str:
@@ -46,11 +56,11 @@ class Case:
 
     @property
     def trial(self) -> Trial:
-        batch_size, size, toy = MODELS[self.model]
-        if not self.is_toy:
-            return Trial(self.model, self.precision, batch_size, size, self.steps.total)
-        small = WORKLOADS[toy]
-        return Trial(toy, self.precision, small.batch_size, small.size, self.steps.total)
+        name, (batch_size, size, toy) = self.model, MODELS[self.model]
+        if self.is_toy:
+            name, batch_size, size = toy, WORKLOADS[toy].batch_size, WORKLOADS[toy].size
+        paths = self.gpu_paths if self.peer == PATHS else "none"
+        return Trial(name, self.precision, batch_size, size, self.steps.total, gpu_paths=paths)
 
     @property
     def compiler(self) -> str:
@@ -90,7 +100,7 @@ def _time_keras(case: Case, ask: Ask) -> Result:
     import peers_keras
 
     trial = case.trial
-    model = (peers_keras.build_kerasperf if case.peer == OURS else peers_keras.build_stock)(trial)
+    model = (peers_keras.build_stock if case.peer == STOCK else peers_keras.build_kerasperf)(trial)
 
     import jax
     import keras

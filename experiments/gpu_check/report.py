@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import presenting
 
 from gpu_check.card import Card
-from gpu_check.case import OURS, Case, Result
+from gpu_check.case import OURS, PATHS, Case, Result
 from gpu_check.scheduling import Outcome, Task
 from kerasperf.runtime import cores, devices, files
 from kerasperf.runtime.version import VERSION
@@ -74,10 +74,15 @@ class Report:
             print(f"\nContract suite: {self._tests}")
         columns = {name: name for name in ("model", "precision", "peer", "status")}
         columns |= {"samples_per_second": "samples/s", "kerasperf_is": "ours is"}
+        columns |= {"gpu_paths_is": "with the paths"}
         columns |= {"skipped_updates": "skipped"}
         entries = map(self._entry, self._cases)
         if rows := [{shown: one.get(key) for key, shown in columns.items()} for one in entries]:
-            presenting.table("Training steps", rows, {"samples/s": ",.0f", "ours is": ".2f"})
+            presenting.table(
+                "Training steps",
+                rows,
+                {"samples/s": ",.0f", "ours is": ".2f", "with the paths": ".2f"},
+            )
             bars = [{**row, "workload": f"{row['model']}, {row['precision']}"} for row in rows]
             presenting.plot("Training steps", bars, "workload", "samples/s", series="peer")
 
@@ -100,7 +105,11 @@ class Report:
         trial, outcome = case.trial, self._outcomes[case.name]
         entry: Entry = {"model": case.model, "precision": case.precision, "peer": case.peer}
         entry |= {"workload": trial.model, "batch_size": trial.batch_size, "size": trial.size}
-        entry |= {"compiler": case.compiler, "steps": dataclasses.asdict(case.steps)}
+        entry |= {
+            "gpu_paths": trial.gpu_paths,
+            "compiler": case.compiler,
+            "steps": dataclasses.asdict(case.steps),
+        }
         entry |= _fields_of(outcome)
         if result := self._results.get(case):
             fields = dataclasses.asdict(result)
@@ -108,9 +117,10 @@ class Report:
             entry["loss"] = result.loss if math.isfinite(result.loss) else None
         if result and outcome.status == "passed":
             entry["samples_per_second"] = trial.batch_size / result.step_seconds
-            ours = dataclasses.replace(case, peer=OURS)
-            if case != ours and self._outcomes.get(ours.name, _PENDING).status == "passed":
-                entry["kerasperf_is"] = result.step_seconds / self._results[ours].step_seconds
+            for peer in {OURS, PATHS} - {case.peer}:
+                ours = dataclasses.replace(case, peer=peer)
+                if self._outcomes.get(ours.name, _PENDING).status == "passed":
+                    entry[f"{peer}_is"] = result.step_seconds / self._results[ours].step_seconds
         return entry
 
     def _write(self) -> None:

@@ -1,6 +1,7 @@
 """The commands. Each takes the given flags, its other arguments, and the words as typed."""
 
 import dataclasses
+import functools
 import inspect
 import os
 import sys
@@ -53,13 +54,13 @@ class Call:
 
 def train(call: Call) -> int:
     if "results_dir" not in call.flags:
-        folder = results.folder_for(_config(call, {}))
+        folder = results.folder_for(functools.partial(_config, call))
         flags, typed = (
             {**call.flags, "results_dir": folder},
             [f"--results_dir={folder}", *call.typed],
         )
         call = dataclasses.replace(call, flags=flags, typed=typed)
-    return _fit(call, {})
+    return _fit(call, results.implied_by(Path(os.path.expanduser(call.flags["results_dir"]))))
 
 
 def benchmark(call: Call, run: Run | None = None) -> int:
@@ -116,7 +117,7 @@ def _config(call: Call, defaults: dict[str, Any]) -> RunConfig:
     if "model" not in call.flags:
         raise InputError(f"Give --model. `kerasperf {call.command} --help` lists the models.")
     _check_task_flags(call, call.flags["model"])
-    return presets.configure(**defaults, **_settings_in(call))
+    return presets.configure(**defaults | _settings_in(call))
 
 
 def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:

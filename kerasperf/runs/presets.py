@@ -130,6 +130,33 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+_MUON = {"optimizer": "ConvMuon", "lr_schedule": "polynomial", "lr_power": 1.0}
+# Quicker ways to the same score, laid over the preset unless another optimizer is named.
+QUICK: dict[str, dict[str, Any]] = {
+    "resnet20": {
+        **_MUON,
+        "epochs": 10,
+        "base_learning_rate": 0.02,
+        "base_batch": None,
+        "base_warmup_epochs": 0.3,
+        "momentum": 0.7,
+        "weight_decay": 0.1,
+        "progressive_resizing": True,
+    },
+    "transformer_tiny": {
+        **_MUON,
+        "epochs": 4,
+        "batch_tokens": 2048,
+        "base_learning_rate": 8e-3,
+        "base_warmup_epochs": 0.15,
+        "momentum": 0.9,
+        "beta_2": 0.95,
+        "weight_decay": 0.03,
+        "dropout": 0.0,
+        "packing": True,
+    },
+}
+
 # These were tuned for the preset's optimizer. Another one starts from its own defaults.
 _TUNED_FOR_OPTIMIZER = (
     *("base_learning_rate", "base_batch", "end_learning_rate", "larc"),
@@ -142,7 +169,11 @@ def configure(model: str, **given: Any) -> RunConfig:
     """Returns the preset of `model`, with the `given` settings in its place."""
     registry.entry(model)
     preset = dict(PRESETS[model])
-    if given.get("optimizer", preset["optimizer"]).lower() != preset["optimizer"].lower():
+    if model in QUICK and _keeps_optimizer(given, QUICK[model]):
+        preset |= QUICK[model]
+    if "batch_size" in given:  # which counts pairs, and not rows of them
+        preset.pop("packing", None)
+    if not _keeps_optimizer(given, preset):
         preset = {k: value for k, value in preset.items() if k not in _TUNED_FOR_OPTIMIZER}
     if given.get("pretrained") and "base_learning_rate" in preset:
         preset["base_learning_rate"] *= _FINE_TUNING_SHARE
@@ -160,6 +191,11 @@ def reconfigure(summary: dict[str, Any], where: str, **given: Any) -> RunConfig:
         return RunConfig(**overlay(stored, _with_absolute_paths(given)))
     except TypeError as error:
         raise InputError(f"{where}: its `config` has a value of the wrong type.") from error
+
+
+def _keeps_optimizer(given: dict[str, Any], preset: dict[str, Any]) -> bool:
+    name = given.get("optimizer", preset["optimizer"])
+    return name.lower().replace("_", "") == preset["optimizer"].lower()
 
 
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import datetime
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from kerasperf.analysis import record
 from kerasperf.callbacks.checkpoint.files import LOCK, CheckpointFiles, changes, claimed
 from kerasperf.distribute.agreement import from_first
 from kerasperf.runs.config import PATHS, RunConfig
+from kerasperf.runs.presets import PRESETS
 from kerasperf.runtime.errors import InputError, JobError
 from kerasperf.runtime.files import locked
 
@@ -32,12 +33,27 @@ _FREE = (
 _UNFLAGGED = ("base_learning_rate", "base_batch", "base_warmup_epochs")
 
 
-def folder_for(config: RunConfig) -> str:
-    """Where a run goes when the user names no folder: where it ran before, or to a new one."""
-    own = {name: value for name, value in vars(config).items() if name != "results_dir"}
-    own = {name: value for name, value in own.items() if name in PATHS or name not in _FREE}
+def implied_by(folder: Path) -> dict[str, Any]:
+    """The flags that give a run of version 1 the recipe which it began with, and had by default."""
+    with contextlib.suppress(InputError, OSError):
+        stored = record.read_json(folder / record.CONFIG)
+        plain = PRESETS.get(str(stored.get("model")), {}).get("optimizer")
+        if "packing" not in stored and plain and stored.get("optimizer") == plain:
+            return {"optimizer": plain}
+    return {}
+
+
+def folder_for(configure: Callable[[dict[str, Any]], RunConfig]) -> str:
+    """Where a run goes when the user names no folder: where it ran before, or to a new one.
+
+    `configure` makes its settings from what a folder implies.
+    """
+    config = configure({})
     for folder in sorted(_RESULTS.glob(f"{config.model}-*"), reverse=True):
         with contextlib.suppress(InputError, OSError):
+            own = dict(vars(configure(implied_by(folder))))
+            del own["results_dir"]
+            own = {name: value for name, value in own.items() if name in PATHS or name not in _FREE}
             stored = record.read_json(folder / record.CONFIG)
             is_same = not changes({n: v for n, v in stored.items() if n not in _UNFLAGGED}, own)
             if is_same and (_has_checkpoints(folder) or (folder / record.MODEL).exists()):

@@ -259,3 +259,23 @@ def test_a_margin_is_checked():
         layers.Conv2D(4, 3, padding="same", margin=1)
     with pytest.raises(InputError, match="`margin` must be a whole number"):
         layers.Conv2D(4, 3, margin=-1)
+
+
+@every_route
+def test_a_frozen_layer_works_out_no_gradient_of_its_kernel(route):
+    def products_for_the_input_gradient(is_trainable):
+        layer, shape = pair(route, trainable=is_trainable)[0], ROUTES[route][1]
+        layer.build(shape)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = layer(x)
+            return tape.gradient(y, [x, *layer.trainable_weights])
+
+        graph = tf.function(step).get_concrete_function(tf.TensorSpec(shape)).graph
+        names = [output.op.name for output in graph.outputs]
+        needed = tf.compat.v1.graph_util.extract_sub_graph(graph.as_graph_def(), names)
+        return sum("MatMul" in node.op or "Backprop" in node.op for node in needed.node)
+
+    assert products_for_the_input_gradient(False) < products_for_the_input_gradient(True)

@@ -55,6 +55,14 @@ def scaled(chance):
     return model, (chance.standard_normal((2, 3), "float32"),), np.ones((2, 2), "float32")
 
 
+def muon(chance):
+    import keras
+
+    model = keras.Sequential([keras.Input((4, 2)), keras.layers.Conv1D(3, 2)])
+    kp.compile(model, kp.optimizers.ConvMuon(0.05, momentum=0.8), "mse")
+    return model, (chance.standard_normal((4, 4, 2), "float32"),), np.ones((4, 3, 3), "float32")
+
+
 def results(model, inputs, labels):
     inputs = tuple(inputs) if len(inputs) > 1 else inputs[0]
     outputs = model.predict_on_batch(inputs)
@@ -65,7 +73,7 @@ def results(model, inputs, labels):
 def write(folder):
     kp.init(precision="float32")
     folder.mkdir(parents=True, exist_ok=True)
-    for create in (speech, layers, scaled):
+    for create in (speech, layers, scaled, muon):
         path = folder / f"{create.__name__}.keras"
         if path.exists():
             continue

@@ -145,3 +145,17 @@ def test_takes_symbolic_inputs():
 def test_a_bad_argument_is_named(arguments):
     with pytest.raises(InputError, match=next(iter(arguments))):
         small(**arguments)
+
+
+def test_sentences_that_share_a_row_get_what_they_would_alone():
+    model = small(depth=2)
+    source, target = ([np.r_[ids[ids > 0], 0]] for ids in (SOURCE, TARGET))
+    numbers = [[1] * 5 + [2] * 3 + [0]], [[1] * 3 + [2] * 4 + [0]]
+    packed = tuple(np.array(part, "int32") for part in (source, target, *numbers))
+    with tf.GradientTape() as tape:
+        logits = model(packed)
+        loss = TokenCrossentropy()(packed[1], logits)
+    np.testing.assert_allclose(logits[0, :7], model((SOURCE, TARGET))[TARGET > 0], atol=1e-5)
+    found = tape.gradient(loss, model.trainable_variables)
+    for actual, wanted in zip(found, gradients(model)[1], strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-5)

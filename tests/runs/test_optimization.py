@@ -115,3 +115,24 @@ def test_jaspers_novograd_decays_every_weight_itself():
     variables = named_variables()
     optimizer.apply([tf.zeros(2)] * 5, variables)
     assert [float(v[0]) for v in variables] == pytest.approx([0.999] * 5)
+
+
+def test_naming_another_optimizer_leaves_the_quick_recipe_out():
+    quick, plain = (presets.configure("resnet20", **given) for given in ({}, {"optimizer": "sgd"}))
+    assert quick.progressive_resizing and not plain.progressive_resizing
+    assert (plain.epochs, plain.momentum, plain.lr_schedule) == (20, 0.9, "cosine")
+    assert presets.configure("resnet20", optimizer="conv_muon").epochs == quick.epochs == 10
+    assert not presets.configure("transformer_tiny", batch_size=8).packing
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "tables"),
+    [("resnet20", {}, ["logits/kernel"]), ("transformer_tiny", {"sharing": "none"}, ["table"] * 3)],
+)
+def test_muon_leaves_matrices_of_classes_to_adamw(name, sizes, tables):
+    weights = registry.create(name, **sizes).trainable_weights
+    optimizer = create_optimizer(presets.configure(name), 9, 9)
+    optimizer.build(weights)
+    pairs = zip(weights, optimizer.adam_velocities, strict=True)
+    left = [w.path for w, velocity in pairs if velocity is not None and len(w.shape) > 1]
+    assert len(left) == len(tables) and all(map(str.endswith, left, tables))

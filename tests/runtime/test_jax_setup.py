@@ -23,6 +23,7 @@ from kerasperf import backend
 from kerasperf.training import configure
 
 options = dict(local_rank=0, local_size=1, maybe_pinned=False, onednn=None, allocator=True)
+options |= dict(gpu_paths=(), compilation_cache=False)
 chosen = configure.configure("float32", threads={"intra_op": 5}, verbose=False, **options)
 started = [backend.setup.has_started()]
 configure.start(chosen)

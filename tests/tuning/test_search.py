@@ -100,3 +100,16 @@ def test_a_gpu_and_a_speech_model_have_settings_of_their_own():
     assert all(move in space.moves for move in [*wanted, {"precision": "mixed_float16"}])
     assert {"precision": "mixed_bfloat16"} not in space.moves
     assert not {"onednn", "data_format", "data_threads"} & set(space.start)
+
+
+def test_on_jax_a_gpu_tries_the_paths_of_its_task_together_and_with_each_left_out():
+    threads = {"intra_op": 16, "inter_op": 0, "data": 14, "gpu": 0}
+    gpu = {"device": {"kind": "GPU"}, "threads": threads, "worker_cores": 16, "gpu_paths": []}
+    space = search_space.around(
+        Run(Path(), summary_of(1, environment=gpu, model="resnet50")), {}, []
+    )
+    tried = [move["gpu_paths"] for move in space.moves if list(move) == ["gpu_paths"]]
+    assert (space.start["gpu_paths"], tried[:3]) == (
+        "none",
+        ["batch_norm,stem", "stem", "batch_norm"],
+    )

@@ -10,13 +10,13 @@ from kerasperf.distribute import job
 
 # The share of the side in each of a run's equal parts. XLA compiles once for each size.
 _SHARES = (0.5, 0.75, 1.0)
-_MULTIPLE = 4
+_MULTIPLE, _SMALLEST = 4, 8
 
 
 def sides(size: int, smallest: int) -> list[int]:
     """The side of the images in each part of a run."""
     wanted = (round(size * share / _MULTIPLE) * _MULTIPLE for share in _SHARES[:-1])
-    return [*(min(max(side, smallest), size) for side in wanted), size]
+    return [*(min(max(side, smallest, _SMALLEST), size) for side in wanted), size]
 
 
 @graph_only

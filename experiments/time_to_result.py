@@ -1,0 +1,119 @@
+"""How long does `kerasperf train` take to reach a score, here and in an earlier release?
+
+    git worktree add ../released 045dac4
+    python experiments/time_to_result.py --before=../released --cifar10=DIR --multi30k=DIR
+
+Each run has its preset, starts with an empty cache, and has the machine to itself. The time is from
+the command's start to the end of the first epoch whose score is enough, plus one evaluation. The
+evaluations before that are left out, since nobody needs them. A run that never gets there has no
+time. The two releases take turns.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import presenting
+from absl import app, flags
+
+_BEFORE = flags.DEFINE_string("before", None, "The source of the earlier release.", required=True)
+_CIFAR10 = flags.DEFINE_string("cifar10", None, "A folder with train/ and val/.")
+_MULTI30K = flags.DEFINE_string("multi30k", None, "A folder with train.en, test2016.de and so on.")
+_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "One run of each release for each.")
+_ROOT = Path(__file__).resolve().parents[1]
+
+# Runs the command line of whichever release is on the path, and leaves at the first good score.
+_WATCHED = """
+import importlib, importlib.util, json, os, sys, time
+from kerasperf.cli import commands, main
+
+metric, goal, first_epoch, report = json.loads(sys.argv.pop(1))
+join, spent = commands._join, []
+
+def join_and_watch(*given):
+    join(*given)
+    package = "runs" if importlib.util.find_spec("kerasperf.runs") else "tasks"
+    training = importlib.import_module(f"kerasperf.{package}.training")
+
+    def on_epoch_end(self, epoch, logs):
+        if epoch + 1 < first_epoch * self.params["epochs"]:
+            return
+        begun = time.time()
+        score = self._task.evaluate(self.model)[metric]
+        spent.append(time.time() - begun)
+        found = {"epoch": epoch + 1, "score": score, "ended": begun - sum(spent[:-1]) + spent[0]}
+        found["is_first"] = len(spent) == 1 and epoch + 1 < self.params["epochs"]
+        if score >= goal or epoch + 1 == self.params["epochs"]:
+            with open(report, "w") as file:
+                json.dump(found, file)
+            os._exit(0)
+
+    training._Evaluate.on_epoch_end = on_epoch_end
+
+commands._join = join_and_watch
+main.main()
+"""
+_FIRST_SCORED = 0.6  # of the epochs. A run that is good enough at once is reported as such.
+
+
+def _tasks() -> dict[str, tuple[str, float, list[str]]]:
+    tasks = {}
+    if _CIFAR10.value:
+        tasks["resnet20"] = "top1", 0.74, [f"--data_dir={Path(_CIFAR10.value).resolve()}"]
+    if _MULTI30K.value:
+        files = [
+            f"--{use}_{side}={Path(_MULTI30K.value, f'{split}.{language}').resolve()}"
+            for use, split in (("train", "train"), ("eval", "test2016"))
+            for side, language in (("source", "en"), ("target", "de"))
+        ]
+        tasks["transformer_tiny"] = "bleu", 33.0, files
+    return tasks
+
+
+def _run(source: Path, model: str, seed: str) -> dict[str, Any]:
+    metric, goal, data = _tasks()[model]
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        watch = json.dumps([metric, goal, _FIRST_SCORED, str(report)])
+        command = [sys.executable, "-c", _WATCHED, watch, "train", f"--model={model}", *data]
+        variables = {**os.environ, "PYTHONPATH": str(source), "XDG_CACHE_HOME": folder}
+        started = time.time()
+        done = subprocess.run(
+            [*command, f"--seed={seed}", "--eval_every=1"],
+            cwd=folder,
+            env=variables,
+            capture_output=True,
+            text=True,
+        )
+        if not report.exists():
+            sys.exit(f"{model} failed in {source}:\n{done.stderr[-3000:]}")
+        found = json.loads(report.read_text())
+    seconds = found["ended"] - started
+    row = {"epoch": f"{'≤ ' * found['is_first']}{found['epoch']}", "score": found["score"]}
+    return {**row, "ran, s": seconds, "seconds": seconds if found["score"] >= goal else None}
+
+
+def main(_: Sequence[str]) -> None:
+    sources = {"before": Path(_BEFORE.value).resolve(), "now": _ROOT}
+    for model in _tasks():
+        rows = []
+        for seed in _SEEDS.value:
+            for name, source in sources.items():
+                rows.append({"release": name, "seed": seed, **_run(source, model, seed)})
+                print(model, rows[-1], file=sys.stderr)
+        times = [[r["seconds"] or float("inf") for r in rows if r["release"] == n] for n in sources]
+        before, now = map(statistics.median, times)
+        presenting.table(
+            f"{model}: the medians are {before:.0f} s before and {now:.0f} s now", rows
+        )
+
+
+if __name__ == "__main__":
+    app.run(main)
