@@ -10,6 +10,7 @@ rows as they come, repeats and all, as Horovod does by default.
 The workers share one rate-limited link; local_jobs.py says what that needs.
 """
 
+import contextlib
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -96,7 +97,8 @@ def measure(case: str) -> list[dict[str, Any]]:
         for route, (model, data) in runs.items():
             timer = kp.callbacks.Throughput(warmup_steps=1)
             options = {"shuffle": False, "verbose": 0, "callbacks": [timer]}
-            model.fit(data, steps_per_epoch=STEPS.value + 1, **options)
+            with kp.alone() if route == "raw" else contextlib.nullcontext():  # it exchanges itself
+                model.fit(data, steps_per_epoch=STEPS.value + 1, **options)
             seconds[route].append(timer.summary["step_seconds"]["mean"])
     rows = []
     for route, (model, _) in runs.items():

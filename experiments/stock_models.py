@@ -30,6 +30,7 @@ MODELS = {
     "lstm": ((32, 50, 64), "Bidirectional(LSTM(64))"),
     "embedding": ((128, 40), "Embedding(20_000, 64), GlobalAveragePooling1D()"),
     "convnet": ((32, 32, 32, 3), f"{_IMAGE}, BatchNormalization()"),
+    "small_maps": ((32, 2, 2, 64), "Conv2D(64, 3, 1, 'same'), DepthwiseConv2D(3, 1, 'same')"),
     "batch_of_one": ((1, 96, 96, 3), _IMAGE),
     "wide_conv1d": ((8, 200, 64), "Conv1D(64, 25), Conv1D(64, 25)"),
     "depthwise": ((16, 32, 32, 32), "DepthwiseConv2D(3), SeparableConv2D(64, 3)"),

@@ -9,6 +9,7 @@ Slots = Mapping[int, Slot]  # by each tensor's place in a list
 # A tensor of this size travels alone: copying it into a bucket would cost more than it saves.
 ALONE_BYTES = 256 * 2**10
 BUCKET_BYTES = 4 * 2**20
+LARGE_BYTES = 128 * 2**20  # where every tensor is copied anyway, and each collective is dear
 WAVE_BYTES: float = 4 * 2**20
 _MOST_WAVES = 12
 
@@ -30,16 +31,17 @@ def split_into_waves(slots: Slots) -> list[Slots]:
     return [dict(sorted(wave.items())) for wave in waves]
 
 
-def fill_buckets(slots: Slots) -> list[list[int]]:
+def fill_buckets(slots: Slots, *, are_large: bool = False) -> list[list[int]]:
     """The places of the tensors in each flat bucket. A bucket holds one type."""
+    alone, most = (LARGE_BYTES, LARGE_BYTES) if are_large else (ALONE_BYTES, BUCKET_BYTES)
     buckets: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     for place, slot in slots.items():
-        if slot.nbytes >= ALONE_BYTES:
+        if slot.nbytes >= alone:
             buckets.append([place])
             continue
         members = filling.get(slot.dtype)
-        if members is None or sum(slots[p].nbytes for p in [*members, place]) > BUCKET_BYTES:
+        if members is None or sum(slots[p].nbytes for p in [*members, place]) > most:
             members = filling[slot.dtype] = []
             buckets.append(members)
         members.append(place)

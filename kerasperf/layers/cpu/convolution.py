@@ -76,26 +76,12 @@ def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool, is_frozen: 
         channels >= _FEWEST_CHANNELS_FOR_WINDOWS and filters >= _FEWEST_FILTERS_FOR_WINDOWS
     )
     if windows_pay or width > WIDEST_QUICK_KERNEL:
-        padded = pad_same(images, (height, width), strides) if same else images
+        padded = direct.pad_same(images, (height, width), strides) if same else images
         return direct.convolve(padded, kernel, strides, "VALID", by_windows=True)
     return direct.convolve(images, kernel, strides, _padding(same))
-
-
-def _sizes(images: Any) -> list[Any]:
-    """The batch, height and width: numbers where they are known, else tensors."""
-    return [tf.shape(images)[axis] if n is None else n for axis, n in enumerate(images.shape[:3])]
 
 
 def _pointwise(images: Any, kernel: Any) -> Any:
     channels, filters = kernel.shape[2:]
     product = tf.matmul(tf.reshape(images, [-1, channels]), tf.reshape(kernel, [channels, filters]))
-    return tf.reshape(product, [*_sizes(images), filters])
-
-
-def pad_same(images: Any, window: Sizes, strides: Sizes) -> Any:
-    widths = []
-    for side, taps, stride in zip(_sizes(images)[1:], window, strides, strict=True):
-        total = taps - 1 if stride == 1 else taps - 1 - (side - 1) % stride
-        total = (total + abs(total)) // 2  # at least 0, for a number or a tensor
-        widths.append([total // 2, total - total // 2])
-    return tf.pad(images, [[0, 0], *widths, [0, 0]])
+    return tf.reshape(product, [*direct.sizes_of(images), filters])

@@ -1,9 +1,9 @@
 """Keeps the convolutions of any Keras layer off oneDNN's reference loops.
 
-Those are about a hundred times slower, and oneDNN takes them for the gradient of a wide kernel, and
-without AVX-512 for a batch of one. There is no switch for one op, so the four functions of `tf.nn`
-that Keras calls are wrapped. They pass on all other shapes, and all that is traced outside Keras's
-steps, so an exported graph is the stock one.
+Those are about a hundred times slower. oneDNN takes them for the gradient of a kernel that is wide,
+or larger than its image, and without AVX-512 for a batch of one. There is no switch for one op, so
+the four functions of `tf.nn` that Keras calls are wrapped. They pass on all other shapes, and all
+that is traced outside Keras's steps, so an exported graph is the stock one.
 """
 
 import functools
@@ -17,7 +17,7 @@ from kerasperf import backend
 from kerasperf.backend.tensorflow.graphs import is_in_keras_step
 from kerasperf.layers import routes
 from kerasperf.layers.cpu import direct
-from kerasperf.layers.cpu.convolution import WIDEST_QUICK_KERNEL, pad_same
+from kerasperf.layers.cpu.convolution import WIDEST_QUICK_KERNEL
 
 Sizes = tuple[int, ...]
 # "VALID", spelt out. TensorFlow leaves the gradients of such an op to its own kernels.
@@ -66,16 +66,19 @@ def _wrapped(stock: Callable[..., Any], handler: Callable[..., Any]) -> Callable
 
 def _convolution(images: Any, kernel: Any, strides: Any, same: bool, dilation: Sizes) -> Any:
     is_grouped = images.shape[-1] != kernel.shape[-2]
-    if is_grouped or not (_is_wide(kernel) or _may_be_slow_alone(images)):
+    may_be_small = same and direct.may_be_smaller(images, kernel)
+    if is_grouped or not (may_be_small or _is_wide(kernel) or _may_be_slow_alone(images)):
         return None
     strides, kernel = _sizes(strides, images), _as_2d(tf.convert_to_tensor(kernel), 0)
 
+    leaves_onednn = _is_wide(kernel) or _is_small(_as_2d(images), kernel)
+
     def valid(padded: Any) -> Any:
-        if not _is_wide(kernel):
+        if not leaves_onednn:
             return direct.convolve(padded, kernel, strides, "VALID")
         return _never_alone(padded, lambda x: tf.nn.conv2d(x, kernel, strides, _NO_MARGINS))
 
-    if max(dilation) == 1 and not _is_wide(kernel):  # padding ahead would copy the input
+    if max(dilation) == 1 and not leaves_onednn:  # padding ahead would copy the input
         result = direct.convolve(_as_2d(images), kernel, strides, "SAME" if same else "VALID")
     else:
         result = _padded(valid, _as_2d(images), kernel, strides, same, dilation)
@@ -85,7 +88,7 @@ def _convolution(images: Any, kernel: Any, strides: Any, same: bool, dilation: S
 def _depthwise(images: Any, kernel: Any, strides: Any, same: bool, dilation: Sizes) -> Any:
     if not _has_slow_depthwise_gradient(images, kernel):
         return None
-    to_images = _NO_MARGINS if _is_wide(kernel) else "VALID"
+    to_images = _NO_MARGINS if _is_wide(kernel) or _is_small(images, kernel) else "VALID"
 
     @tf.custom_gradient
     def valid(padded: Any, kernel: Any) -> Any:
@@ -148,7 +151,7 @@ def _padded(
     valid: Callable[[Any], Any], images: Any, kernel: Any, strides: Sizes, same: bool, rate: Sizes
 ) -> Any:
     if max(rate) == 1:
-        return valid(pad_same(images, tuple(kernel.shape[:2]), strides) if same else images)
+        return valid(direct.pad_same(images, tuple(kernel.shape[:2]), strides) if same else images)
     return tf.nn.with_space_to_batch(
         images,
         rate,
@@ -169,9 +172,14 @@ def _is_wide(kernel: Any) -> bool:
     return kernel.shape[-3] > WIDEST_QUICK_KERNEL
 
 
+def _is_small(images: Any, kernel: Any) -> bool:
+    is_known = images.dtype == tf.float32 and None not in images.shape[1:]
+    return is_known and direct.may_be_smaller(images, kernel)
+
+
 def _has_slow_depthwise_gradient(images: Any, kernel: Any) -> bool:
-    is_past_limit = kernel.shape[-3] > _WIDEST_QUICK_DEPTHWISE and images.dtype == tf.float32
-    return is_past_limit or _is_wide(kernel)
+    is_past_limit = _is_small(images, kernel) or kernel.shape[-3] > _WIDEST_QUICK_DEPTHWISE
+    return (is_past_limit and images.dtype == tf.float32) or _is_wide(kernel)
 
 
 def _may_be_slow_alone(images: Any) -> bool:

@@ -22,6 +22,10 @@ CASES = [
     ("Conv2D(3, (2, 16), padding='same', data_format='channels_first')", (2, 5, 20)),
     ("Conv2D(3, 3, strides=(2, 1), padding='same')", (6, 7, 2)),
     ("DepthwiseConv2D((2, 15), strides=2, padding='same', depth_multiplier=2)", (5, 20, 2)),
+    ("Conv2D(3, 3, strides=2, padding='same')", (2, 1, 2)),
+    ("Conv1D(3, 7, padding='same')", (4, 2)),
+    ("DepthwiseConv2D(3, padding='same')", (2, 2, 2)),
+    ("DepthwiseConv2D(5, strides=2, padding='same')", (9, 8, 2)),
     ("SeparableConv1D(3, 15, dilation_rate=2, padding='same')", (40, 2)),
     ("SeparableConv2D(3, 3)", (6, 7, 2)),
     ("Conv1DTranspose(3, 16, strides=5, padding='same')", (7, 2)),
@@ -79,6 +83,9 @@ for width in (3, 13, 14, 15, 29):
         fast = kp.layers.Conv1D(16, width, padding="same", dilation_rate=dilation)
         (model := keras.Sequential([fast])).compile("sgd", lambda _, y: y, run_eagerly=True)
         model.train_on_batch(np.ones((2, 64, 16)), np.ones(2))
+model = keras.Sequential([kp.layers.Conv2D(16, 3, padding="same")])
+model.compile("sgd", lambda _, y: y)
+model.train_on_batch(np.ones((2, 2, 2, 16)), np.ones(2))
 for source, shape in {CASES}:
     model = keras.Sequential([keras.Input(shape), eval(source, vars(keras.layers))])
     model.compile("sgd", lambda _, y: y)

@@ -20,6 +20,7 @@ Signature = tuple[str, list[tuple[np.dtype, tuple[int, ...]]]]
 # On a CPU, JAX runs a program of under 1,000 operations on the calling thread, which would then
 # wait for the other workers. Adding to a token of this length takes more.
 _TOKEN_LENGTH = 1024
+_LARGE = 2**16
 
 
 def sum_over_workers(arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -31,7 +32,7 @@ def sum_over_workers(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     on_gloo = jax.default_backend() == "cpu"
     return [
         _sum_by_slices(array)
-        if on_gloo and array.dtype == jnp.float16 and array.size
+        if on_gloo and (array.dtype == jnp.float16 or array.size >= _LARGE) and array.size
         else jax.lax.psum(array, AXIS)
         for array in arrays
     ]
@@ -39,8 +40,9 @@ def sum_over_workers(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 def _sum_by_slices(array: jax.Array) -> jax.Array:
     workers = jax.lax.axis_size(AXIS)
+    wide = jnp.float32 if array.dtype == jnp.float16 else array.dtype
     slices = jnp.pad(array.reshape(-1), (0, -array.size % workers)).reshape(workers, -1)
-    own = jax.lax.all_to_all(slices, AXIS, 0, 0).sum(0, jnp.float32).astype(array.dtype)
+    own = jax.lax.all_to_all(slices, AXIS, 0, 0).sum(0, wide).astype(array.dtype)
     return jax.lax.all_gather(own, AXIS, tiled=True)[: array.size].reshape(array.shape)
 
 

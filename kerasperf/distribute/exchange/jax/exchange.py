@@ -51,7 +51,9 @@ class MeshExchange(Exchange):
         self._as_rows = [i for i in self._tables if slots[i].as_rows]
         self._whole = [i for i in self._tables if not slots[i].as_rows]
         self._tables = self._whole + self._as_rows
-        self._mesh, self._members = mesh, fill_buckets(self._dense)
+        # With compression a bucket has one scale, which suits only tensors of like magnitude.
+        are_large = jax.default_backend() == "cpu" and not self._compressed
+        self._mesh, self._members = mesh, fill_buckets(self._dense, are_large=are_large)
         self._pack, self._unpack = jax.jit(self._weigh_and_pack), jax.jit(self._divide_and_unpack)
         self._sum_header = mesh.program(programs.sum_header)
         indices = [self._index(number) for number in range(len(self._members))]
