@@ -3,14 +3,15 @@
     git worktree add ../released 045dac4
     python experiments/time_to_result.py --before=../released --cifar10=DIR --multi30k=DIR
 
-Each run has its preset, starts with an empty cache, and has the machine to itself. The time is from
-the command's start to the end of the first epoch whose score is enough, plus one evaluation. The
-evaluations before that are left out, since nobody needs them. A run that never gets there has no
-time. The two releases take turns.
+Each run has its preset, an empty cache, and cores of its own. Its time is from the command's start
+to the end of the first epoch whose score is enough, plus one evaluation. The evaluations before
+that are left out, since nobody needs them. A run that never gets there has no time.
 """
 
+import concurrent.futures
 import json
 import os
+import queue
 import statistics
 import subprocess
 import sys
@@ -27,6 +28,7 @@ _BEFORE = flags.DEFINE_string("before", None, "The source of the earlier release
 _CIFAR10 = flags.DEFINE_string("cifar10", None, "A folder with train/ and val/.")
 _MULTI30K = flags.DEFINE_string("multi30k", None, "A folder with train.en, test2016.de and so on.")
 _SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "One run of each release for each.")
+_AT_ONCE = flags.DEFINE_integer("at_once", 1, "Runs that divide the cores.", lower_bound=1)
 _ROOT = Path(__file__).resolve().parents[1]
 
 # Runs the command line of whichever release is on the path, and leaves at the first good score.
@@ -77,7 +79,7 @@ def _tasks() -> dict[str, tuple[str, float, list[str]]]:
     return tasks
 
 
-def _run(source: Path, model: str, seed: str) -> dict[str, Any]:
+def _run(source: Path, model: str, seed: str, cores: str) -> dict[str, Any]:
     metric, goal, data = _tasks()[model]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
@@ -86,7 +88,7 @@ def _run(source: Path, model: str, seed: str) -> dict[str, Any]:
         variables = {**os.environ, "PYTHONPATH": str(source), "XDG_CACHE_HOME": folder}
         started = time.time()
         done = subprocess.run(
-            [*command, f"--seed={seed}", "--eval_every=1"],
+            ["taskset", "-c", cores, *command, f"--seed={seed}", "--eval_every=1"],
             cwd=folder,
             env=variables,
             capture_output=True,
@@ -102,12 +104,26 @@ def _run(source: Path, model: str, seed: str) -> dict[str, Any]:
 
 def main(_: Sequence[str]) -> None:
     sources = {"before": Path(_BEFORE.value).resolve(), "now": _ROOT}
-    for model in _tasks():
-        rows = []
-        for seed in _SEEDS.value:
-            for name, source in sources.items():
-                rows.append({"release": name, "seed": seed, **_run(source, model, seed)})
-                print(model, rows[-1], file=sys.stderr)
+    free: queue.SimpleQueue[str] = queue.SimpleQueue()
+    for lane in range(_AT_ONCE.value):
+        free.put(",".join(map(str, sorted(os.sched_getaffinity(0))[lane :: _AT_ONCE.value])))
+
+    def run(model: str, name: str, seed: str) -> dict[str, Any]:
+        cores = free.get()
+        try:
+            row = {"release": name, "seed": seed, **_run(sources[name], model, seed, cores)}
+        finally:
+            free.put(cores)
+        print(model, row, file=sys.stderr)
+        return row
+
+    with concurrent.futures.ThreadPoolExecutor(_AT_ONCE.value) as pool:
+        begun = {
+            model: [pool.submit(run, model, name, s) for s in _SEEDS.value for name in sources]
+            for model in _tasks()
+        }
+    for model, runs in begun.items():
+        rows = [one.result() for one in runs]
         times = [[r["seconds"] or float("inf") for r in rows if r["release"] == n] for n in sources]
         before, now = map(statistics.median, times)
         presenting.table(

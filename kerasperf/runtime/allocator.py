@@ -19,8 +19,12 @@ _NEVER = -1  # glibc reads it as the largest size
 _CORES_PER_ARENA = 8
 
 
-def tune_allocator(cores: int) -> dict[str, int]:
-    """Applies the settings that the user has not made, and returns those applied."""
+def tune_allocator(cores: int, *, has_pool: bool = False) -> dict[str, int]:
+    """Applies the settings that the user has not made, and returns those applied.
+
+    With oneDNN, TensorFlow `has_pool` of its own for large tensors. Sharing an arena then saves
+    no memory, and makes a step of many small ops a fifth slower.
+    """
     preloaded = os.environ.get("LD_PRELOAD", "")
     if platform.libc_ver()[0] != "glibc" or "malloc" in preloaded:
         return {}
@@ -33,6 +37,8 @@ def tune_allocator(cores: int) -> dict[str, int]:
     applied = {}
     for name, (parameter, variable, tunable) in _PARAMETERS.items():
         set_by_user = variable in os.environ or tunable in os.environ.get("GLIBC_TUNABLES", "")
-        if not set_by_user and mallopt(parameter, wanted[name]):
+        if not (set_by_user or (has_pool and name == "arena_max")) and mallopt(
+            parameter, wanted[name]
+        ):
             applied[name] = wanted[name]
     return applied

@@ -5,6 +5,7 @@ calls `start`.
 """
 
 import dataclasses
+import functools
 import gc
 import importlib
 import os
@@ -56,13 +57,14 @@ def configure(
 
     onednn = setup.choose_onednn(onednn, too_late)
     # Before the import, which starts threads: each would get an arena of its own.
-    tuned = tune_allocator(worker_cores) if allocator and not devices.may_have_gpu() else {}
+    tune = functools.partial(tune_allocator, worker_cores, has_pool=bool(onednn))
+    tuned = tune() if allocator and not devices.may_have_gpu() else {}
     verbose = verbose or noise.LOG_LEVEL in os.environ
     with noise.routine_lines_hidden(verbose=verbose):
         _import_keras()
         device = setup.claim_device(local_rank, local_size, too_late)
     if allocator and not device.is_gpu and not tuned:
-        tuned = tune_allocator(worker_cores)
+        tuned = tune()
     plan = setup.size_pools(worker_cores, device, threads, too_late)
 
     sys.modules["keras"].config.set_dtype_policy(precision)

@@ -84,3 +84,8 @@ def test_a_dataset_keeps_a_pool_of_its_own():
     options.threading.private_threadpool_size = 9
     own = tf.data.Dataset.range(1).with_options(options)
     assert settings.with_data_threads(own).options().threading.private_threadpool_size == 9
+
+
+def test_arenas_are_left_alone_where_large_tensors_have_a_pool():
+    assert "arena_max" not in allocator.tune_allocator(2, has_pool=True)
+    assert "arena_max" not in settings.current().allocator  # as kp.init() chose, with oneDNN
