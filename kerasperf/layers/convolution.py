@@ -57,7 +57,8 @@ def convolve(layer: Any, inputs: Any) -> Any:
 def _is_stem(layer: Any, inputs: Any) -> bool:
     from kerasperf.layers.gpu import stem
 
-    return layer.data_format == "channels_last" and stem.takes(inputs, tuple(layer.strides))
+    is_last = layer.data_format == "channels_last"
+    return is_last and routes.is_dense(inputs) and stem.takes(inputs, tuple(layer.strides))
 
 
 def _on_cpu(layer: Any, inputs: Any) -> Any:

@@ -47,6 +47,6 @@ def hashed_dropout(inputs: Any, rate: float, seed: keras.random.SeedGenerator) -
         return None
     from kerasperf.layers.gpu import dropout
 
-    if inputs.size > dropout.LARGEST:
+    if not routes.is_dense(inputs) or inputs.size > dropout.LARGEST:
         return None
     return dropout.dropout(inputs, dropout.key_of(seed.next()), rate)

@@ -57,7 +57,8 @@ def batch_normalize(
 ) -> Any:
     """The layer's `call`."""
     learns = bool(training and layer.trainable)
-    if mask is None and learns and routes.tries("batch_norm") and _is_plain(layer, inputs):
+    is_tried = learns and routes.tries("batch_norm") and routes.is_dense(inputs)
+    if mask is None and is_tried and _is_plain(layer, inputs):
         from kerasperf.layers.gpu.normalization import batch_norm
 
         ends = {"residual": residual, "relu": relu}

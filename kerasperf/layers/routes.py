@@ -42,9 +42,9 @@ def takes(inputs: Any) -> bool:
 
 
 def is_dense(inputs: Any) -> bool:
-    """Whether it is an ordinary tensor of known rank, and not sparse or ragged."""
+    """Whether it has a known rank, and is not sparse, ragged or of symbolic size."""
     if not on_tensorflow():
-        return True
+        return all(isinstance(size, int) for size in inputs.shape)
     import tensorflow as tf
 
     return isinstance(inputs, tf.Tensor) and inputs.shape.rank is not None

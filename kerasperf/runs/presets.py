@@ -131,7 +131,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _MUON = {"optimizer": "ConvMuon", "lr_schedule": "polynomial", "lr_power": 1.0}
-# Quicker ways to the same score, laid over the preset unless another optimizer is named.
+# Quicker ways to the same score, which `configure` lays over the plain preset.
 QUICK: dict[str, dict[str, Any]] = {
     "resnet20": {
         **_MUON,
@@ -162,6 +162,7 @@ _TUNED_FOR_OPTIMIZER = (
     *("base_learning_rate", "base_batch", "end_learning_rate", "larc"),
     *("momentum", "nesterov", "beta_2", "epsilon", "weight_decay"),
 )
+_SHORT_RUN_STEPS = 1500
 _FINE_TUNING_SHARE = 0.1  # of the preset's rate, which would undo what the weights have learnt
 
 
@@ -169,8 +170,7 @@ def configure(model: str, **given: Any) -> RunConfig:
     """Returns the preset of `model`, with the `given` settings in its place."""
     registry.entry(model)
     preset = dict(PRESETS[model])
-    if model in QUICK and _keeps_optimizer(given, QUICK[model]):
-        preset |= QUICK[model]
+    preset |= _quick(model, given)
     if "batch_size" in given:  # which counts pairs, and not rows of them
         preset.pop("packing", None)
     if not _keeps_optimizer(given, preset):
@@ -191,6 +191,20 @@ def reconfigure(summary: dict[str, Any], where: str, **given: Any) -> RunConfig:
         return RunConfig(**overlay(stored, _with_absolute_paths(given)))
     except TypeError as error:
         raise InputError(f"{where}: its `config` has a value of the wrong type.") from error
+
+
+def _quick(model: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A rate or a momentum that comes with no optimizer's name is meant for the plain preset's."""
+    quick = dict(QUICK.get(model, {}))
+    is_for_plain = "optimizer" not in given and given.keys() & {
+        "learning_rate",
+        *_TUNED_FOR_OPTIMIZER,
+    }
+    if not quick or is_for_plain or not _keeps_optimizer(given, quick):
+        return {}
+    if (given.get("epochs") or 0) > quick["epochs"] or (given.get("steps") or 0) > _SHORT_RUN_STEPS:
+        quick.pop("dropout", None)  # a longer run would overfit without it
+    return quick
 
 
 def _keeps_optimizer(given: dict[str, Any], preset: dict[str, Any]) -> bool:

@@ -38,7 +38,8 @@ def implied_by(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(InputError, OSError):
         stored = record.read_json(folder / record.CONFIG)
         plain = PRESETS.get(str(stored.get("model")), {}).get("optimizer")
-        if "packing" not in stored and plain and stored.get("optimizer") == plain:
+        is_old = "packing" not in stored and _has_trained(folder)
+        if is_old and plain and stored.get("optimizer") == plain:
             return {"optimizer": plain}
     return {}
 
@@ -56,7 +57,7 @@ def folder_for(configure: Callable[[dict[str, Any]], RunConfig]) -> str:
             own = {name: value for name, value in own.items() if name in PATHS or name not in _FREE}
             stored = record.read_json(folder / record.CONFIG)
             is_same = not changes({n: v for n, v in stored.items() if n not in _UNFLAGGED}, own)
-            if is_same and (_has_checkpoints(folder) or (folder / record.MODEL).exists()):
+            if is_same and _has_trained(folder):
                 with locked(folder / LOCK, wait=False):
                     return str(folder)
     return str(_RESULTS / f"{config.model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
@@ -149,6 +150,10 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def _holds_a_run(folder: Path, sign: str) -> InputError:
     return InputError(f"{folder} holds a run already ({sign}). Give another --results_dir.")
+
+
+def _has_trained(folder: Path) -> bool:
+    return _has_checkpoints(folder) or (folder / record.MODEL).exists()
 
 
 def _has_checkpoints(folder: Path) -> bool:

@@ -234,6 +234,25 @@ def test_whole_models_agree_with_and_without_them(name, paths):
     assert_close(found, wanted, 1e-3 if name in ("resnet", "speech") else 1e-2)
 
 
+def test_keras_can_still_infer_a_shape_through_them():
+    class Block(keras.Layer):
+        def build(self, shape):
+            self.parts = [keras.layers.Conv2D(8, 3, 2), keras.layers.BatchNormalization()]
+            self.parts += [keras.layers.Dropout(0.5), keras.layers.LayerNormalization()]
+            self.attention = keras.layers.MultiHeadAttention(2, 8)
+
+        def call(self, x):
+            for part in self.parts:
+                x = part(x)
+            return self.attention(x[:, 0], x[:, 0])
+
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    images = keras.Input((15, 15, 3))
+    with trying("all"):
+        model = kp.accelerate(keras.Model(images, Block()(images)))
+        assert model(keras.Input((15, 15, 3)), training=True).shape == (None, 7, 8)
+
+
 def test_an_unknown_path_is_refused():
     with pytest.raises(kp.InputError, match="`gpu_paths` must be one of .*'batchnorm'"):
         gpu_paths.parse("stem, batchnorm")

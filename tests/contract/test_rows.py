@@ -130,6 +130,18 @@ def test_a_window_of_batches_of_different_sizes(by_rows, options):
 
 
 @jax_only
+def test_the_user_may_still_jit_the_optimizer():
+    import jax
+
+    fit(model := ours(SGD(0.3), accumulation_steps=2), X, Y, batch_size=4)
+    weights = [variable.value for variable in model.trainable_variables]
+    after, state = weights, [variable.value for variable in model.optimizer.variables]
+    for _ in range(2):
+        after, state = jax.jit(model.optimizer.stateless_apply)(state, weights, after)
+    np.testing.assert_allclose(after[0], 0.7 * weights[0], atol=1e-6)
+
+
+@jax_only
 @pytest.mark.parametrize("is_jitted", [False, True])
 def test_the_compiled_step_makes_no_second_table(is_jitted):
     import jax

@@ -125,3 +125,11 @@ def test_attention_still_returns_its_scores():
     stock.speed_up(layer := layers.MultiHeadAttention(3, 4))
     _, scores = layer(normal(2, 5, 6), normal(2, 7, 8), return_attention_scores=True)
     np.testing.assert_allclose(np.sum(scores, axis=3), np.ones((2, 3, 5)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("layer", [layers.LayerNormalization(), layers.Dense(3)])
+def test_a_trace_may_know_no_size(layer):
+    wanted = layer(x := normal(2, 5, 8))
+    stock.speed_up(layer)
+    traced = tf.function(layer.call, input_signature=[tf.TensorSpec([None] * 3)])
+    np.testing.assert_allclose(traced(x), wanted, atol=1e-5)

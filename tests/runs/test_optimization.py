@@ -122,7 +122,10 @@ def test_naming_another_optimizer_leaves_the_quick_recipe_out():
     assert quick.progressive_resizing and not plain.progressive_resizing
     assert (plain.epochs, plain.momentum, plain.lr_schedule) == (20, 0.9, "cosine")
     assert presets.configure("resnet20", optimizer="conv_muon").epochs == quick.epochs == 10
+    assert presets.configure("resnet20", learning_rate=0.1).optimizer == "SGD"
     assert not presets.configure("transformer_tiny", batch_size=8).packing
+    assert presets.configure("transformer_tiny", epochs=30).dropout is None
+    assert presets.configure("transformer_tiny", steps=23).dropout == 0
 
 
 @pytest.mark.parametrize(

@@ -24,11 +24,17 @@ print(events["compile_requests_use_cache"] - events["cache_hits"], loss)
 
 
 @pytest.mark.integration
-def test_a_second_run_compiles_nothing(tmp_path):
+def test_a_second_run_compiles_nothing_and_a_cut_program_is_dropped(tmp_path):
     own = {name: value for name, value in os.environ.items() if "JAX_" not in name}
     command, variables = [sys.executable, "-c", TRAINS], {**own, "XDG_CACHE_HOME": str(tmp_path)}
     first, second = (subprocess.check_output(command, env=variables).split() for _ in range(2))
     assert int(first[0]) > 0 and second == [b"0", first[1]]
+    folder = tmp_path / "kerasperf/jax"
+    cut, *whole = folder.glob("*-cache")
+    cut.write_bytes(cut.read_bytes()[:50])
+    os.utime(folder / "checked", (0, 0))
+    compilation_cache._tidy(folder)
+    assert set(folder.glob("*-cache")) == set(whole)
 
 
 @pytest.fixture
@@ -44,12 +50,12 @@ def folder(tmp_path, monkeypatch):
 
 def test_the_oldest_programs_make_room(folder, monkeypatch):
     assert compilation_cache.keep_compiled(True) == str(folder)
-    for age, name in enumerate("abc"):
+    for age, name in enumerate(["a-cache", "b-cache", "c-cache"]):
         (folder / name).write_text("four")
         os.utime(folder / name, (0, 100 - age))
     monkeypatch.setattr(compilation_cache, "MOST_BYTES", 9)
     compilation_cache.keep_compiled(True)
-    assert sorted(os.listdir(folder)) == ["a", "b"]
+    assert sorted(os.listdir(folder)) == ["a-cache", "b-cache", "checked"]
 
 
 def test_there_is_none_if_unwanted_or_if_others_could_write_to_it(folder):

@@ -57,6 +57,9 @@ class RowOperations(Protocol):
 
     # Only unless `NUMBER_MAY_VARY`.
 
+    def is_watched(self) -> bool:
+        """Whether this is within a step of `steps.finding_sparse`."""
+
     def whole(self, rows: Rows, variable: Variable) -> Tensor: ...
 
     def distinct(self, indices: Tensor, count: int, variable: Variable) -> Tensor:

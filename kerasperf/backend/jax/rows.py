@@ -22,7 +22,7 @@ from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.interface.tensors import Rows, Tensor, Variable
 from kerasperf.backend.jax import staging
 from kerasperf.backend.jax.restaging import restaged as restaged
-from kerasperf.backend.jax.sparse import is_lookup, rows_looked_up
+from kerasperf.backend.jax.sparse import is_lookup, is_watched as is_watched, rows_looked_up
 
 NUMBER_MAY_VARY = False
 _SAME = ("convert_element_type", "copy", "name")

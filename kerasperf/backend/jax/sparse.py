@@ -48,6 +48,10 @@ def finding_sparse(step: Step) -> Step:
     return knowing
 
 
+def is_watched() -> bool:
+    return _found.get() is not None
+
+
 def is_rehearsing() -> bool:
     return _rehearsing.value
 

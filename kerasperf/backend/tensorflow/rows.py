@@ -73,7 +73,7 @@ def _for_fixed_shapes(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError("TensorFlow's graph counts its rows as it runs.")
 
 
-whole = distinct = restaged = _for_fixed_shapes
+is_watched = whole = distinct = restaged = _for_fixed_shapes
 
 
 class _Touched:

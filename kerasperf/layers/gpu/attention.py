@@ -30,7 +30,8 @@ def attend(
         rate: The share of the weights to drop.
         seed: Is needed if there is any.
     """
-    if not _has_tensor_cores() or queries.dtype not in (jnp.float16, jnp.bfloat16):
+    is_known = routes.is_dense(queries) and routes.is_dense(keys)
+    if not (is_known and _has_tensor_cores()) or queries.dtype not in (jnp.float16, jnp.bfloat16):
         return None
     if routes.tries("cudnn_attention") and not rate and _suits_cudnn(queries, keys, values):
         if bias is not None:

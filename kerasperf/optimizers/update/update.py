@@ -166,7 +166,7 @@ class Update:
             present = self._accumulated if state.sums else last.dense
             sparse = self.workers.sparse_among(last.places, present, self._most_rows)
             tables = [place for place in sparse if self.takes_rows(state.trained[place])]
-        else:
+        elif backend.rows.is_watched():  # unlike the user's own jitted loop
             tables = sorted(state.touched)
         if not (tables or last.indices):
             then(last)
