@@ -4,9 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import keras
 import pytest
+import small_runs
 import tensorflow as tf
 from image_files import make_folders, make_tfrecords
 
@@ -98,10 +100,23 @@ def test_half_an_evaluation_pair_is_not_completed_from_the_run(trained, capsys):
     assert "Give both" in capsys.readouterr().err
 
 
+def test_the_quick_preset_trains_on_growing_images_and_stores_the_whole_size(trained, tmp_path):
+    from kerasperf.data.images import growth
+
+    flags = ["--model=resnet20", "--image_size=16", "--batch_size=4", "--steps=3"]
+    with (
+        small_runs.reduced_models(),
+        mock.patch.object(growth, "growing", wraps=growth.growing) as spy,
+    ):
+        assert here("train", *flags, f"--data_dir={trained[0]}", f"--results_dir={tmp_path}") == 0
+    assert spy.call_args.args[-2:] == (0, 3) and summary_in(tmp_path)["steps"] == 3
+    assert kp.load_model(tmp_path / "model.keras").input_shape == (None, 16, 16, 3)
+
+
 def test_a_finished_run_is_not_overwritten(trained, capsys):
     data, run, _ = trained
     assert here("train", *SMALL, f"--data_dir={data}", f"--results_dir={run}") == 2
-    assert "holds a run already (--epochs was 12 and is 20;" in capsys.readouterr().err
+    assert "holds a run already (--epochs was 12 and is 10;" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("left", ["summary.json", "model.keras", "checkpoints"])

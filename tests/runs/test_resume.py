@@ -74,6 +74,7 @@ def test_a_killed_run_ends_on_the_same_bits(train, tmp_path, task, workers):
 def test_a_job_stops_together_and_goes_on_with_other_workers(train, tmp_path):
     flags = small_runs.write_data("classification", tmp_path / "data", 48)
     flags += ["--results_dir=run", "--accumulation_steps=2", "--epochs=3", "--loss_scale=8"]
+    flags += ["--optimizer=SGD"]  # whose rate follows the batch
     stopped = train(tmp_path, flags, workers=2, at=9, signal=signal.SIGINT, rank=1)
     assert stopped.codes == [130, 130] and "saved step 9" in stopped.output
 
