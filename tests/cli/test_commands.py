@@ -115,8 +115,9 @@ def test_the_quick_preset_trains_on_growing_images_and_stores_the_whole_size(tra
 
 def test_a_finished_run_is_not_overwritten(trained, capsys):
     data, run, _ = trained
-    assert here("train", *SMALL, f"--data_dir={data}", f"--results_dir={run}") == 2
-    assert "holds a run already (--epochs was 12 and is 10;" in capsys.readouterr().err
+    flags = [f"--data_dir={data}", f"--results_dir={run}", "--learning_rate=0.05"]
+    assert here("train", *SMALL, *flags) == 2
+    assert "holds a run already (--epochs was 12 and is 20)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("left", ["summary.json", "model.keras", "checkpoints"])

@@ -225,7 +225,8 @@ def eager_first_step():
 def statistics_and_seeds():
     keras.utils.set_random_seed(0)
     dropout = keras.layers.Dropout(0.5)
-    model = dense_model(keras.layers.BatchNormalization(), Centering(), dropout, seed=kp.rank())
+    norm = keras.layers.BatchNormalization()
+    model = dense_model(norm, keras.layers.ReLU(), Centering(), dropout, seed=kp.rank())
     kp.compile(model, sgd(), "mse", accumulation_steps=4)
     x, y = data(36)
     x[1] = np.nan

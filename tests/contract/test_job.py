@@ -225,7 +225,7 @@ def test_statistics_agree_and_stay_finite_while_dropout_differs(results, job):
     assert all(rank["weights"] == ranks[0]["weights"] for rank in ranks)
     *others, centre, floor, kernel, bias = ranks[0]["weights"]
     assert all(np.isfinite(weight).all() for weight in [*others, centre, kernel, bias])
-    assert (np.abs(centre).min() > 0, floor) == (True, -np.inf)
+    assert (np.abs(centre).min() > 1e-4, floor) == (True, -np.inf)
     assert np.abs(ranks[0]["weights"][4]).min() > 0  # the moving mean has moved
     assert len({tuple(rank["mask"]) for rank in ranks}) == job[1]
 
