@@ -7,6 +7,7 @@ Each step looks 256 rows up. The two tables take turns of `fit`, on batches from
 """
 
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -54,6 +55,8 @@ def main(_: Sequence[str]) -> None:
 
     table = []
     for kind in (SGD, Adagrad, kp.optimizers.LazyAdam):
+        fits: list[Callable[[], float]] = []
+        gc.collect()  # the last optimizer's tables take gigabytes
         make = functools.partial(kind, 1e-3, global_clipnorm=1.0)
         fits = [timer(rows, make()) for rows in _SIZES]
         small, big = zip(*([fit() for fit in fits] for _ in range(ROUNDS.value)), strict=True)

@@ -9,6 +9,7 @@ that are left out, since nobody needs them. A run that never gets there has no t
 """
 
 import concurrent.futures
+import itertools
 import json
 import os
 import queue
@@ -33,7 +34,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 
 # Runs the command line of whichever release is on the path, and leaves at the first good score.
 _WATCHED = """
-import importlib, importlib.util, json, os, sys, time
+import importlib, json, os, sys, time
 from kerasperf.cli import commands, main
 
 metric, goal, first_epoch, report = json.loads(sys.argv.pop(1))
@@ -41,7 +42,7 @@ join, spent = commands._join, []
 
 def join_and_watch(*given):
     join(*given)
-    package = "runs" if importlib.util.find_spec("kerasperf.runs") else "tasks"
+    package = "runs" if os.path.isdir(os.path.dirname(main.__file__) + "/../runs") else "tasks"
     training = importlib.import_module(f"kerasperf.{package}.training")
 
     def on_epoch_end(self, epoch, logs):
@@ -95,7 +96,8 @@ def _run(source: Path, model: str, seed: str, cores: str) -> dict[str, Any]:
             text=True,
         )
         if not report.exists():
-            sys.exit(f"{model} failed in {source}:\n{done.stderr[-3000:]}")
+            print(f"{model} failed in {source}:\n{done.stderr[-3000:]}", file=sys.stderr)
+            sys.exit(1)
         found = json.loads(report.read_text())
     seconds = found["ended"] - started
     row = {"epoch": f"{'≤ ' * found['is_first']}{found['epoch']}", "score": found["score"]}
@@ -118,10 +120,9 @@ def main(_: Sequence[str]) -> None:
         return row
 
     with concurrent.futures.ThreadPoolExecutor(_AT_ONCE.value) as pool:
-        begun = {
-            model: [pool.submit(run, model, name, s) for s in _SEEDS.value for name in sources]
-            for model in _tasks()
-        }
+        begun: dict[str, list[Any]] = {model: [] for model in _tasks()}
+        for name, model, seed in itertools.product(sources, begun, _SEEDS.value):  # longest first
+            begun[model].append(pool.submit(run, model, name, seed))
     for model, runs in begun.items():
         rows = [one.result() for one in runs]
         times = [[r["seconds"] or float("inf") for r in rows if r["release"] == n] for n in sources]

@@ -44,7 +44,7 @@ class Driver:
     def __init__(self, update: Update, state: State, scaler: LossScale) -> None:
         self._update, self._state = update, state
         self.workers, self.has_open_window = update.workers, update.has_open_window
-        self._guard = Guard(state, scaler)
+        self._guard = Guard(state, scaler, update.workers.values_in_rows)
         self._statistics: KeptStatistics | None = None
         self._model: Callable[[], keras.Model | None] = lambda: None
         self._history: object = None

@@ -16,6 +16,7 @@ from kerasperf.optimizers.update.state import State
 from kerasperf.runtime.errors import NonFiniteGradientsError
 
 FIRST_CHECKSUM, CHECKSUM_STEPS = 10, 200
+_TABLE_VALUES = 2**22  # a checksum reads all of a table, so each so many make it rarer
 _CHECKSUM_LAG = 2  # steps that keep the device busy while the host reads an older result
 _ADVICE = (
     "Those updates were skipped, so the weights are those of the last good one. Look for NaN or "
@@ -32,8 +33,9 @@ class Guard:
     steps later. Only when that leaves the limit within reach does it read the present count.
     """
 
-    def __init__(self, state: State, scaler: LossScale) -> None:
-        self._state, self._scaler = state, scaler
+    def __init__(self, state: State, scaler: LossScale, in_rows: Callable[[], int]) -> None:
+        """`in_rows` gives the size of the tables that are updated by rows, on all workers alike."""
+        self._state, self._scaler, self._in_rows = state, scaler, in_rows
         self._most_skips = 0  # in a row, that there can have been by now
         self._skips: Tensor | None = None
         self._since_snapshot = 0
@@ -72,7 +74,7 @@ class Guard:
         self._until_checksum -= steps
         if self._checksums is not None and self._until_checksum <= 0:
             checksums, self._checksums = self._checksums, None
-            self._until_checksum = CHECKSUM_STEPS
+            self._until_checksum = CHECKSUM_STEPS * (1 + self._in_rows() // _TABLE_VALUES)
             require_same_checksums(weights(), checksums)
         elif self._checksums is None and self._until_checksum <= _CHECKSUM_LAG:
             self._checksums = backend.tensors.checksums(read(weights()))

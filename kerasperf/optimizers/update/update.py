@@ -192,8 +192,13 @@ class Update:
                 factor = ops.divide_no_nan(first, amount)
                 for place in places:
                     sums[place] += ops.cast(factor, own[place].dtype) * read(own, place)
+        if indices and not backend.rows.NUMBER_MAY_VARY:
+            # A cut in the program. XLA would copy a table that it both reads and clears.
+            read_out = indices, {place: sums[place] for place in indices}
+            indices, rows = backend.tensors.outside(lambda same: same, read_out, read_out)
+            sums |= rows
         shares = 1.0, backend.tensors.value_of(state.window_weight)
-        window = dataclasses.replace(last, dense=sums, shares=shares)
+        window = dataclasses.replace(last, dense=sums, shares=shares, indices=indices)
         self._average_and_apply(window, xla)
         self.empty_window(places, indices)
 

@@ -116,6 +116,12 @@ class Workers:
         kinds = self._agree(tuple(places), present, sparse)
         return [place for place, kind in kinds.items() if kind == _SPARSE]
 
+    def values_in_rows(self) -> int:
+        """The size of the tables that have been exchanged as rows."""
+        return sum(
+            {p: s.size for key in self._exchanges for p, s in key[:-1] if s.as_rows}.values()
+        )
+
     def report(self) -> dict[str, Any] | None:
         """The sum of `Exchange.report` over this optimizer's exchanges, if it has had any."""
         reports = [exchange.report() for exchange in self._exchanges.values()]

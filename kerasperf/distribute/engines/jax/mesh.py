@@ -20,29 +20,33 @@ Signature = tuple[str, list[tuple[np.dtype, tuple[int, ...]]]]
 # On a CPU, JAX runs a program of under 1,000 operations on the calling thread, which would then
 # wait for the other workers. Adding to a token of this length takes more.
 _TOKEN_LENGTH = 1024
-_LARGE = 2**16
+_WORTH_COPIES = range(2**16, 2**25 + 1)  # the slices need room for two more of the array
 
 
 def sum_over_workers(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """`psum`, for use in a program.
 
-    Gloo's own float16 sum drops an addend when the sum equals the other one's bits, read as a whole
-    number. So on CPUs each worker sums one slice for all, which moves the same bytes.
+    On CPUs each worker sums one slice for all, which moves the same bytes. For a bucket of
+    gradients that takes half of Gloo's time. Gloo's own float16 sum also drops an addend when the
+    sum equals the other one's bits, read as a whole number.
     """
     on_gloo = jax.default_backend() == "cpu"
     return [
-        _sum_by_slices(array)
-        if on_gloo and (array.dtype == jnp.float16 or array.size >= _LARGE) and array.size
-        else jax.lax.psum(array, AXIS)
+        _sum_by_slices(array) if on_gloo and _needs_slices(array) else jax.lax.psum(array, AXIS)
         for array in arrays
     ]
 
 
+def _needs_slices(array: jax.Array) -> bool:
+    if array.dtype == jnp.float16:
+        return array.size > 0
+    return array.dtype == jnp.float32 and array.size in _WORTH_COPIES
+
+
 def _sum_by_slices(array: jax.Array) -> jax.Array:
     workers = jax.lax.axis_size(AXIS)
-    wide = jnp.float32 if array.dtype == jnp.float16 else array.dtype
     slices = jnp.pad(array.reshape(-1), (0, -array.size % workers)).reshape(workers, -1)
-    own = jax.lax.all_to_all(slices, AXIS, 0, 0).sum(0, wide).astype(array.dtype)
+    own = jax.lax.all_to_all(slices, AXIS, 0, 0).sum(0, jnp.float32).astype(array.dtype)
     return jax.lax.all_gather(own, AXIS, tiled=True)[: array.size].reshape(array.shape)
 
 
