@@ -71,9 +71,7 @@ ENGINES = TF_ENGINES + JAX_ENGINES
 
 def job_command(script, workers, engine, args=(), **options):
     """The command that starts the job. `options` go to kerasperf's launcher."""
-    # Compiling is most of a toy job's work on JAX.
-    variables = [f"KERAS_BACKEND={backend_of(engine)}", "JAX_DISABLE_MOST_OPTIMIZATIONS=1"]
-    program = ["env", *variables, sys.executable, os.fspath(script)]
+    program = ["env", f"KERAS_BACKEND={backend_of(engine)}", sys.executable, os.fspath(script)]
     program += map(str, args)
     if engine in ("mpi", "jax-mpi"):
         flags = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"

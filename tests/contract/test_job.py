@@ -2,7 +2,9 @@
 
 import functools
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -57,6 +59,9 @@ def results(tmp_path_factory):
     """Returns what each rank found in a case. Each job runs once, with all its cases."""
 
     @functools.cache
+    @mock.patch.dict(
+        os.environ, JAX_DISABLE_MOST_OPTIMIZATIONS="1"
+    )  # compiling is most of the work
     def run(engine, workers):
         folder = tmp_path_factory.mktemp(f"{engine}{workers}")
         cases = EXCHANGE + (WHOLE_JOB + OWN[backend_of(engine)]) * ((engine, workers) in SOME)
