@@ -61,7 +61,7 @@ def results(tmp_path_factory):
     @functools.cache
     @mock.patch.dict(
         os.environ, JAX_DISABLE_MOST_OPTIMIZATIONS="1"
-    )  # compiling is most of the work
+    )  # most of the work is compiling
     def run(engine, workers):
         folder = tmp_path_factory.mktemp(f"{engine}{workers}")
         cases = EXCHANGE + (WHOLE_JOB + OWN[backend_of(engine)]) * ((engine, workers) in SOME)
