@@ -28,17 +28,13 @@ def tune_allocator(cores: int, *, has_pool: bool = False) -> dict[str, int]:
     preloaded = os.environ.get("LD_PRELOAD", "")
     if platform.libc_ver()[0] != "glibc" or "malloc" in preloaded:
         return {}
-    wanted = {
-        "mmap_max": 0,
-        "trim_threshold": _NEVER,
-        "arena_max": max(1, cores // _CORES_PER_ARENA),
-    }
+    wanted = {"mmap_max": 0, "trim_threshold": _NEVER}
+    if not has_pool:
+        wanted["arena_max"] = max(1, cores // _CORES_PER_ARENA)
     mallopt = ctypes.CDLL(None).mallopt
     applied = {}
     for name, (parameter, variable, tunable) in _PARAMETERS.items():
         set_by_user = variable in os.environ or tunable in os.environ.get("GLIBC_TUNABLES", "")
-        if not (set_by_user or (has_pool and name == "arena_max")) and mallopt(
-            parameter, wanted[name]
-        ):
+        if name in wanted and not set_by_user and mallopt(parameter, wanted[name]):
             applied[name] = wanted[name]
     return applied

@@ -4,7 +4,6 @@ Left to itself, JAX keeps float32 intermediates for the backward pass. Here that
 narrow input and works them out again, which costs less than reading them.
 """
 
-import functools
 import math
 
 import jax
@@ -97,20 +96,6 @@ def _forward(
     return (y, mean, variance), (x, y if relu else None, gamma, mean, inverse, real, like_residual)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
-def _normalize(
-    x: Array,
-    gamma: Array,
-    beta: Array,
-    residual: Array | None,
-    real: Array | None,
-    axes: Axes,
-    epsilon: float,
-    relu: bool,
-) -> tuple[Array, Array, Array]:
-    return _forward(x, gamma, beta, residual, real, axes, epsilon, relu)[0]
-
-
 def _backward(axes: Axes, epsilon: float, relu: bool, kept: tuple, upstream: tuple) -> tuple:
     x, y, gamma, mean, inverse, real, like_residual = kept
     # Or XLA would find that the forward pass has these values, and keep its float32 copies.
@@ -134,4 +119,5 @@ def _backward(axes: Axes, epsilon: float, relu: bool, kept: tuple, upstream: tup
     return to_x, to_gamma.astype(gamma.dtype), to_beta.astype(gamma.dtype), to_residual, None
 
 
+_normalize = jax.custom_vjp(lambda *given: _forward(*given)[0], nondiff_argnums=(5, 6, 7))
 _normalize.defvjp(_forward, _backward)

@@ -213,8 +213,10 @@ class Update:
         if job.size() > 1:
             factors = (*gradients.shares, scale)
             own = {p: Rows(indices[p], g) if p in indices else g for p, g in dense.items()}
-            as_rows = {p for p in gradients.places if self.takes_rows(self._state.trained[p])}
-            as_rows = as_rows if backend.rows.NUMBER_MAY_VARY else set(indices)
+            if backend.rows.NUMBER_MAY_VARY:
+                as_rows = {p for p in gradients.places if self.takes_rows(self._state.trained[p])}
+            else:
+                as_rows = set(indices)  # on which the hosts have agreed
             found, sparse = self.workers.average(
                 own,
                 gradients.places,
