@@ -16,8 +16,9 @@ EXTRA_LENGTH = 50
 class BeamSearch:
     """Finds the likeliest translations of a batch of sentences.
 
-    A hypothesis of n tokens scores `log P / ((5 + n) / 6) ** length_penalty`. A sentence leaves
-    the batch once nothing can beat its best, and its result never depends on its batch mates.
+    A hypothesis of n tokens scores `log P / ((5 + n) / 6) ** length_penalty`. It may be empty only
+    if EOS is the likeliest first token. A sentence leaves the batch once nothing can beat its
+    best, and its result never depends on its batch mates.
 
         search = kp.models.BeamSearch(model, beam_size=4)
         target_ids = search([[2, 17, 230, 1], [2, 9, 1]])
@@ -95,6 +96,10 @@ class BeamSearch:
         while active.size:
             length = hypotheses.length + 1
             log_probabilities, tokens = hypotheses.next_tokens()
+            if length == 1:
+                # Smoothed labels leave EOS a chance, which beats that of any long translation.
+                is_too_soon = (tokens == EOS) & (np.arange(tokens.shape[2]) > 0)
+                log_probabilities = np.where(is_too_soon, -np.inf, log_probabilities)
             parents = np.broadcast_to(np.arange(tokens.shape[1])[:, None], tokens.shape)
             totals = totals[..., None] + log_probabilities
             totals, parents, tokens = _top(2 * self.beam_size, totals, parents, tokens)

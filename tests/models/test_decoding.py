@@ -60,6 +60,8 @@ def plain_beam(next_token, source, beams, alpha):
             for total, ids in alive
             for token in range(1, 8)
         ]
+        if max(grown)[1] != (EOS,):
+            grown = [(total, ids) for total, ids in grown if ids != (EOS,)]
         grown = sorted(grown, reverse=True)[: 2 * beams]
         penalty = ((5 + length) / 6) ** alpha
         finished += [(total / penalty, ids) for total, ids in grown if ids[-1] == EOS]
@@ -105,6 +107,15 @@ def test_each_sentence_has_its_own_limit_whatever_its_padding():
         search = BeamSearch(model, beams)
         assert search([[2, 1, 0, 0], [2, 4, 4, 1]]) == [[5] * 52, [5] * 54]
         assert search([]) == []
+
+
+@pytest.mark.parametrize(("of_eos", "is_empty"), [(1.5, False), (2.5, True)])
+def test_a_translation_is_empty_only_if_the_end_is_the_likeliest_start(of_eos, is_empty):
+    model = build()
+    # Every step has these logits, so each further token only costs.
+    model.decoder_norm.set_weights([np.zeros(16), np.ones(16)])
+    model.tables[-1].table.assign(np.outer([-9, of_eos, 0, 0, 0, 2, 0, 0], np.ones(16)) / 16)
+    assert BeamSearch(model, 4)([[2, 4, 1]]) == [[EOS] if is_empty else [5, EOS]]
 
 
 def test_bad_arguments_are_named(model):
