@@ -44,21 +44,35 @@ def convolve(layer: Any, inputs: Any) -> Any:
     is_plain = routes.takes(inputs) and layer.groups == 1 and len(inputs.shape) == layer.rank + 2
     if is_plain and routes.on_cpu():
         outputs = _on_cpu(layer, inputs)
-    elif is_plain and routes.tries("stem") and _is_stem(layer, inputs):
-        from kerasperf.layers.gpu import stem
-
-        outputs = stem.convolve(inputs, ops.convert_to_tensor(layer.kernel), layer.padding)
-        outputs = ops.add(outputs, layer.bias) if layer.use_bias else outputs
+    elif is_plain and _has_gpu_path(layer, inputs):
+        outputs = _on_gpu(layer, inputs)
     else:
         return (keras.layers.Conv1D if layer.rank == 1 else keras.layers.Conv2D).call(layer, inputs)
     return outputs if layer.activation is None else layer.activation(outputs)
 
 
-def _is_stem(layer: Any, inputs: Any) -> bool:
-    from kerasperf.layers.gpu import stem
+def _has_gpu_path(layer: Any, inputs: Any) -> bool:
+    is_usual = layer.data_format == "channels_last" and layer.padding != "causal"
+    is_tried = any(map(routes.tries, ("stem", "dilation", "folding")))
+    return is_tried and is_usual and routes.is_dense(inputs)
 
-    is_last = layer.data_format == "channels_last"
-    return is_last and routes.is_dense(inputs) and stem.takes(inputs, tuple(layer.strides))
+
+def _on_gpu(layer: Any, inputs: Any) -> Any:
+    from kerasperf.layers.gpu import dilation, folding, stem
+
+    kernel, strides = ops.convert_to_tensor(layer.kernel), tuple(layer.strides)
+    if routes.tries("stem") and stem.takes(inputs, strides):
+        product = stem.convolve(inputs, kernel, layer.padding)
+    elif routes.tries("dilation") and layer.rank == 1 and layer.dilation_rate[0] > 1:
+        product = dilation.convolve(inputs, kernel, layer.dilation_rate[0], layer.padding)
+    else:
+        product = layer.convolution_op(inputs, kernel)
+    bias = ops.convert_to_tensor(layer.bias) if layer.use_bias else None
+    outputs = product if bias is None else product + bias
+    if routes.tries("folding"):
+        parts = () if bias is None else (bias, product)
+        folding.note(outputs, folding.Convolution(inputs, kernel, strides, *parts))
+    return outputs
 
 
 def _on_cpu(layer: Any, inputs: Any) -> Any:

@@ -20,7 +20,7 @@ class MaxPooling2D(margins.WithMargin, keras.layers.MaxPooling2D):
     """
 
     def call(self, inputs: Any) -> Any:
-        return pool(self, margins.pad(inputs, self.margin, self.data_format, float("-inf")))
+        return pool(self, inputs)
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")
@@ -34,11 +34,18 @@ class AveragePooling2D(keras.layers.AveragePooling2D):
 def pool(layer: Any, inputs: Any) -> Any:
     """The `call` of either."""
     is_max = isinstance(layer, keras.layers.MaxPooling2D)
+    margin, is_last = getattr(layer, "margin", 0), layer.data_format == "channels_last"
+    if is_max and is_last and routes.tries("max_pool") and routes.takes(inputs):
+        from kerasperf.layers.gpu import pooling
+
+        window, strides = tuple(layer.pool_size), tuple(layer.strides)
+        if routes.is_dense(inputs) and pooling.takes(inputs, window):
+            return pooling.max_pool(inputs, window, strides, layer.padding, margin)
+    inputs = margins.pad(inputs, margin, layer.data_format, float("-inf"))
     if not (routes.on_cpu() and routes.takes(inputs)):
         stock = keras.layers.MaxPooling2D if is_max else keras.layers.AveragePooling2D
         return stock.call(layer, inputs)
     reduce = ops.max_pool if is_max else ops.average_pool
-    channels_first = layer.data_format == "channels_first"
-    images = routes.to_cpu_form(inputs, channels_first)
+    images = routes.to_cpu_form(inputs, not is_last)
     pooled = reduce(images, layer.pool_size, layer.strides, layer.padding, "channels_last")
-    return routes.from_cpu_form(pooled, channels_first, inputs.dtype.name)
+    return routes.from_cpu_form(pooled, not is_last, inputs.dtype.name)

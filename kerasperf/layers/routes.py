@@ -44,7 +44,9 @@ def takes(inputs: Any) -> bool:
 def is_dense(inputs: Any) -> bool:
     """Whether it has a known rank, and is not sparse, ragged or of symbolic size."""
     if not on_tensorflow():
-        return all(isinstance(size, int) for size in inputs.shape)
+        import jax
+
+        return isinstance(inputs, jax.Array) and all(isinstance(size, int) for size in inputs.shape)
     import tensorflow as tf
 
     return isinstance(inputs, tf.Tensor) and inputs.shape.rank is not None

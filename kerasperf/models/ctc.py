@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasperf.layers import routes
 from kerasperf.models import ctc_search
 from kerasperf.runtime.errors import check_count
 
@@ -118,6 +119,11 @@ def _forward(emitted: Any, states: Any, first: Any) -> Any:
     skip = ops.where(ops.equal(states, two_back), _NEVER, 0.0)  # over a blank, to another label
     places = ops.arange(ops.shape(states)[1], dtype="int32")[None]
     start = ops.where(ops.equal(places, first[:, None]), 0.0, _NEVER)
+    if routes.tries("ctc") and routes.is_dense(emitted):
+        from kerasperf.layers.gpu import ctc
+
+        if emitted.shape[2] <= ctc.MOST_STATES:
+            return ctc.forward(emitted, skip, start, _NEVER)
 
     def step(before: Any, emitted_now: Any) -> tuple[Any, Any]:
         padded = ops.pad(before, ((0, 0), (2, 0)), constant_values=_NEVER)

@@ -7,7 +7,11 @@ from kerasperf.runtime.errors import check_choice
 # Each with the tasks whose models it changes.
 PATHS = {
     "batch_norm": ("classification", "speech"),
+    "folding": ("classification",),
+    "max_pool": ("classification",),
     "stem": ("classification",),
+    "dilation": ("speech",),
+    "ctc": ("speech",),
     "cross_entropy": ("translation",),
     "dropout": ("translation", "speech"),
     "pallas_attention": ("translation",),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from backends import jax_only
 
 import kerasperf as kp
+from kerasperf.models import ctc
 from kerasperf.runtime import gpu_paths, settings
 
 jax = pytest.importorskip("jax")
@@ -112,6 +114,137 @@ def test_stem(sides, taps, padding):
     assert_close(fast, with_gradients(lambda x, k: keras.ops.conv(x, k, 2, padding), *given), 1e-5)
 
 
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("length", "taps", "rate"), [(12, 5, 2), (13, 4, 3), (11, 2, 5)])
+def test_dilation(length, taps, rate, padding):
+    from kerasperf.layers.gpu import dilation
+
+    given = normal(2, length, 3), normal(taps, 3, 5, seed=1)
+    fast = with_gradients(lambda x, k: dilation.convolve(x, k, rate, padding), *given)
+    plain = with_gradients(lambda x, k: keras.ops.conv(x, k, 1, padding, None, rate), *given)
+    assert_close(fast, plain, 1e-5)
+
+
+def looped_max_pool(images, upstream, window, strides, before):
+    outputs, gradient = np.zeros_like(upstream), np.zeros_like(images)
+    for image, row, column, channel in np.ndindex(upstream.shape):
+        starts = np.array([row, column]) * strides - before
+        places = [(image, *(starts + tap), channel) for tap in np.ndindex(window)]
+        inside = [p for p in places if min(p) >= 0 and all(np.less(p, images.shape))]
+        best = max(inside, key=images.__getitem__)
+        outputs[image, row, column, channel] = images[best]
+        gradient[best] += upstream[image, row, column, channel]
+    return outputs, gradient
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding", "margin", "before"),
+    [
+        ((3, 3), (2, 2), "valid", 1, (1, 1)),
+        ((2, 2), (2, 2), "valid", 0, (0, 0)),
+        ((3, 2), (1, 3), "same", 0, (1, 0)),
+        ((1, 4), (2, 3), "valid", 0, (0, 0)),
+    ],
+)
+def test_max_pool_gives_a_tie_to_the_first(window, strides, padding, margin, before):
+    layer = kp.layers.MaxPooling2D(window, strides, padding, margin=margin, dtype="float32")
+    images = jnp.round(normal(2, 7, 8, 3)) - 5
+    with trying("max_pool"):
+        found = with_gradients(layer, images)
+        assert "reduce_window" not in str(jax.make_jaxpr(layer)(images))
+    upstream = np.asarray(normal(*layer.compute_output_shape(images.shape), seed=9))
+    assert_close(
+        found, looped_max_pool(np.asarray(images), upstream, window, strides, before), 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("mixed_float16", 3e-3), ("mixed_bfloat16", 2e-2)]
+)
+@pytest.mark.parametrize(
+    ("size", "stride", "gamma"), [(1, 1, 1.0), (1, 2, 1.0), (1, 1, 0.0), (3, 1, 1.0)]
+)
+def test_a_convolution_with_its_batch_norm(size, stride, gamma, dtype, tolerance):
+    convolution = kp.layers.Conv2D(24, size, stride, "same", dtype=dtype)
+    norm = kp.layers.BatchNormalization(momentum=0.0, dtype=dtype)
+    count = 3000 if jax.default_backend() == "gpu" else 8  # as many rows as ResNet50 sums there
+    x = jax.nn.relu(normal(count, 16, 16, 8) + 1).astype(norm.compute_dtype)
+    model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), convolution, norm])
+    model.dtype_policy, others = dtype, [v.value for v in model.non_trainable_variables]
+    kernel = normal(size, size, 8, 24, seed=1).astype(x.dtype).astype("float32")
+    weights = [kernel, normal(24, seed=2), gamma * normal(24, seed=3), normal(24, seed=4)]
+
+    def fast(x, *weights):
+        outputs, moments = model.stateless_call(weights, others, x, training=True)
+        return outputs.astype("float32"), moments
+
+    def plain(x, kernel, bias, gamma, beta):
+        z = keras.ops.conv(x.astype("float32"), kernel, stride, "same") + bias
+        return plain_norm(z, gamma, beta, (0, 1, 2)), [z.mean((0, 1, 2)), z.var((0, 1, 2))]
+
+    upstream = plain(x, *weights)[0]  # so that much goes back through the mean and the variance
+    upstream = (upstream + 2 * normal(*upstream.shape)).astype(x.dtype) / 1024
+
+    def run(function):
+        def loss(*given):
+            outputs, moments = function(*given)
+            return (outputs * upstream).sum(), (outputs, moments)
+
+        return jax.jit(jax.grad(loss, range(5), has_aux=True))(x, *weights)
+
+    with trying("batch_norm,folding"):
+        gradients, found = run(fast)
+        assert ("f32[8,8]" in str(jax.make_jaxpr(fast)(x, *weights))) == (size == 1)
+    wanted = run(plain)
+    assert not gradients[2].any()  # the bias cancels
+    assert_close(
+        [gradients[:2], gradients[3:], found], [wanted[0][:2], wanted[0][3:], wanted[1]], tolerance
+    )
+
+
+@pytest.mark.parametrize("use_bias", [False, True])
+def test_a_folded_convolution_still_serves_others_and_is_then_forgotten(use_bias):
+    from kerasperf.layers.gpu import folding
+
+    keras.config.set_dtype_policy("mixed_float16")
+    images = keras.Input((8, 8, 2))
+    wide = keras.layers.Conv2D(8, 1, use_bias=use_bias, bias_initializer="ones")(images)
+    outputs = keras.layers.Activation("relu")(keras.layers.BatchNormalization(scale=False)(wide))
+    stock = keras.Model(images, [outputs, wide])
+    weights, others = ([v.value for v in vs] for vs in (stock.weights[:-2], stock.weights[-2:]))
+
+    def run(model):
+        def joined(x):
+            return jnp.stack(model.stateless_call(weights, others, x, training=True)[0])
+
+        return with_gradients(joined, normal(4, 8, 8, 2))
+
+    wanted = run(stock)
+    with trying("all"):
+        assert_close(run(kp.accelerate(stock)), wanted, 2e-2)  # a few ReLUs fall the other way
+    jax.clear_caches()
+    gc.collect()
+    assert not folding._made
+
+
+@pytest.mark.parametrize("letters", [3, 40])
+def test_ctc(letters):
+    logits = 3 * normal(3, 2 * letters + 9, 6)
+    labels = np.random.default_rng(0).integers(0, 5, (3, letters))
+    labels[1, 2:] = -1
+
+    def loss(logits):
+        return ctc.clip_losses(labels, logits)
+
+    def by_keras(logits):
+        lengths = (labels >= 0).sum(1), np.full(3, logits.shape[1])
+        return keras.ops.ctc_loss(np.maximum(labels, 0), logits, *lengths, mask_index=5)
+
+    with trying("ctc"):
+        assert_close(with_gradients(loss, logits), with_gradients(by_keras, logits), 1e-4)
+        assert "pallas_call" in str(jax.make_jaxpr(loss)(logits))
+
+
 def test_dropout_is_fair_fresh_and_the_same_backwards():
     from kerasperf.layers.gpu import dropout
 
@@ -168,15 +301,21 @@ def test_the_pallas_kernels_drop_the_same_weights_in_both_directions():
     assert_close(found, wanted, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 def test_the_pallas_kernels_lower_to_triton(monkeypatch):
     from kerasperf.layers.gpu.pallas_attention import attend
 
     def loss(*tensors):
-        return attend(*tensors, None, jnp.zeros(2, "uint32"), 0.1).astype("float32").var()
+        mixed = attend(*tensors, None, jnp.zeros(2, "uint32"), 0.1).astype("float32")
+        return ctc.clip_losses(np.ones((2, 5)), mixed[:, :, 0]).sum()
 
+    tensors = [normal(2, 64, 8, 64, dtype="float16")] * 3
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    traced = jax.jit(jax.grad(loss)).trace(*[normal(2, 64, 8, 64, dtype="float16")] * 3)
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 2
+    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
+    with trying("ctc"), jax.sharding.use_abstract_mesh(mesh):
+        lowered = jax.jit(jax.grad(loss)).trace(*tensors).lower(lowering_platforms=("cuda",))
+    assert lowered.as_text().count("xla.gpu.triton") == 3
 
 
 def _stock_attention():

@@ -111,5 +111,5 @@ def test_on_jax_a_gpu_tries_the_paths_of_its_task_together_and_with_each_left_ou
     tried = [move["gpu_paths"] for move in space.moves if list(move) == ["gpu_paths"]]
     assert (space.start["gpu_paths"], tried[:3]) == (
         "none",
-        ["batch_norm,stem", "stem", "batch_norm"],
+        ["batch_norm,folding,max_pool,stem", "folding,max_pool,stem", "batch_norm,max_pool,stem"],
     )

@@ -27,7 +27,7 @@ def cross_entropy(logits: Array, labels: Array, extra: float, on_all: float) -> 
 
 
 def _backward(extra: float, on_all: float, kept: tuple, upstream: Array) -> tuple[Array, None]:
-    logits, labels, log_total = jax.lax.optimization_barrier(kept)  # or XLA keeps the powers
+    logits, labels, log_total = kept
     target = jnp.where(_is_label(logits, labels), extra + on_all, on_all)
     chances = jnp.exp(logits.astype(jnp.float32) - log_total)
     return ((chances - target) * upstream[:, None]).astype(logits.dtype), None

@@ -11,6 +11,7 @@ from kerasperf.layers import convolution, normalization, pooling
 from kerasperf.layers.stock import attention, dense, depthwise, elementwise
 
 _CALLS: dict[type, Callable[..., Any]] = {
+    keras.layers.Activation: elementwise.activate,
     keras.layers.AveragePooling2D: pooling.pool,
     keras.layers.BatchNormalization: normalization.batch_normalize,
     keras.layers.Conv1D: convolution.convolve,
@@ -22,6 +23,7 @@ _CALLS: dict[type, Callable[..., Any]] = {
     keras.layers.EinsumDense: dense.einsum_dense,
     keras.layers.LayerNormalization: elementwise.layer_normalize,
     keras.layers.MaxPooling2D: pooling.pool,
+    keras.layers.ReLU: elementwise.activate,
 }
 KINDS = (*_CALLS, keras.layers.MultiHeadAttention)
 

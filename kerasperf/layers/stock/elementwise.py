@@ -28,3 +28,15 @@ def dropout(layer: keras.layers.Dropout, inputs: Any, training: bool | None = Fa
         if dropped is not None:
             return dropped
     return keras.layers.Dropout.call(layer, inputs, training=training)
+
+
+def activate(layer: keras.layers.Activation | keras.layers.ReLU, inputs: Any) -> Any:
+    if isinstance(layer, keras.layers.ReLU):
+        is_plain = layer.max_value is None and not (layer.negative_slope or layer.threshold)
+    else:
+        is_plain = layer.activation is keras.activations.relu
+    if not (is_plain and routes.tries("batch_norm") and routes.is_dense(inputs)):
+        return type(layer).call(layer, inputs)
+    from kerasperf.layers.gpu.relu import relu
+
+    return relu(inputs)
