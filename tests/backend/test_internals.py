@@ -89,6 +89,23 @@ def test_batches_that_a_hook_takes_can_be_fed_to_the_step(steps_per_execution):
 
 
 @jax_only
+def test_keras_keeps_a_hooked_steps_state_without_searching_it():
+    import jax
+
+    model, kept = dense_model(), []
+    model.compile("sgd", "mse")
+    model.make_train_function()
+    Adapter.of(model).add_hook("any", lambda run, iterator: run(iterator))
+
+    def note(batch, logs):
+        kept.append(model._jax_state["trainable_variables"])
+
+    fit(model, *data(), callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note)])
+    assert not isinstance(kept[-1], list | tuple)  # Keras would have made a tracked copy of those
+    np.testing.assert_equal([*map(np.asarray, jax.tree.leaves(kept[-1]))], model.get_weights())
+
+
+@jax_only
 def test_a_hook_may_use_its_callbacks_model_and_may_raise():
     class Reset(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):

@@ -4,6 +4,7 @@ During an epoch Keras empties the variables, and each step is given the buffers 
 over. Wrappers and hooks are spared all that: they see variables and batches, as on TensorFlow.
 """
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -68,6 +69,13 @@ def _donatable(variables: Sequence[Sequence[Variable]]) -> State:
     return jax.tree.map(own, _values_of(variables))
 
 
+class _Part(collections.UserList[Tensor]):
+    """A part of the state, for Keras to keep. In a list, it would search each array for layers."""
+
+
+jax.tree_util.register_pytree_node(_Part, lambda part: (part.data, None), lambda _, xs: _Part(xs))
+
+
 class _Hooked(Hooked):
     """Holds the state while its hooks run."""
 
@@ -78,13 +86,14 @@ class _Hooked(Hooked):
         self._places: dict[int, tuple[int, int]] = {}
         self._sizes: list[int] = []  # of the state's parts, when those places were found
 
-    def __call__(self, state: State, iterator: Iterator[Batch]) -> tuple[Logs, State]:
-        self._state, self._is_in_variables = state, False
+    def __call__(self, state: State, iterator: Iterator[Batch]) -> tuple[Logs, tuple[Any, ...]]:
+        self._state = tuple(part.data if isinstance(part, _Part) else part for part in state)
+        self._is_in_variables = False
         try:
             # A callback's `self.model` calls this method, and Keras's knows only the last state.
             with replaced(self.model, state_sync=self._sync):
                 logs = nested(self._run, self.hooks.values())(iterator)
-            return logs, self._latest()
+            return logs, tuple(map(_Part, self._latest()))
         except BaseException:
             # On its way out Keras would put back buffers that the step has used up.
             self._state = self._latest()

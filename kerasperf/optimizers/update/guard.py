@@ -69,7 +69,7 @@ class Guard:
             self._state.skipped_in_a_row.assign(0)
             variable = self._state.trained[int(self._state.first_not_finite)]
             raise NonFiniteGradientsError(_message(skipped, variable, self._advice()))
-        if job.size() == 1:
+        if not job.has_peers() or job.size() == 1:  # outside a job, `size` reads the environment
             return
         self._until_checksum -= steps
         if self._checksums is not None and self._until_checksum <= 0:
