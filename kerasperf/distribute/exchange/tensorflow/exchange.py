@@ -3,7 +3,7 @@
 A small header is summed first: the weights, the row counts of sparse gradients and, for
 compression, the magnitudes. From it every worker derives the same factors and routes. Then the
 gradients travel. Those of a large model's later layers leave ahead of all this, in waves, while the
-backward pass goes on.
+backward pass goes on. So do rows whose route and form need nothing from the header.
 """
 
 from collections.abc import Sequence
@@ -57,6 +57,7 @@ class GraphExchange(Exchange):
         super().__init__(engine, name, slots, route, compression)
         waves = split_into_waves(self._dense) if in_waves else [self._dense]
         *self._waves, self._last = map(Buckets, waves)
+        self._rows_go_ahead = bool(self._tables) and route == "gather" and not self._compressed
         with tf.init_scope(), tf.device("CPU"):
             self._totals = tf.Variable(
                 tf.zeros(len(TOTALS) + len(self._tables), tf.float64), trainable=False
@@ -85,7 +86,8 @@ class GraphExchange(Exchange):
         weight, (worked, *counts), bounds = self._share_header(weight, own, peaks)
         counts = [tf.cast(count, tf.int32) for count in counts]
         waited = _time_after([weight]) - ready
-        if self._waves:  # the header may have queued behind them, which is no other worker's fault
+        # The header may have queued behind these, which is no other worker's fault.
+        if self._waves or self._rows_go_ahead:
             waited = tf.minimum(waited, tf.reduce_max(worked) - own[0])
         wires = exchange_wire.wires(buckets + tables, multiplier, weight, divisor, bounds)
 
@@ -106,11 +108,16 @@ class GraphExchange(Exchange):
         for k, (i, gather) in enumerate(zip(self._tables, gathers, strict=True)):
             place, table = len(buckets) + k, self._slots[i]
             sent = counts[k] * tf.cast(gather, tf.int32)
-            own_indices, values = (part[: sent[self._engine.rank]] for part in rows[k])
-            given = Rows(own_indices, wires[place].encode(values))
+            if self._rows_go_ahead:
+                given = _times(rows[k], multiplier / divisor)
+            else:
+                own_indices, values = (part[: sent[self._engine.rank]] for part in rows[k])
+                given = Rows(own_indices, wires[place].encode(values))
             total = exchange_rows.gather_and_sum(
                 self._engine, f"{self._name}.{k}", given, sent, table
             )
+            if self._rows_go_ahead:
+                total = _times(total, tf.math.reciprocal_no_nan(weight))
             if self._route == "auto":
                 total = _either(gather, total, summed[place])
             indices.append(total.indices)
@@ -185,6 +192,10 @@ def _either(gather: Tensor, gathered: Rows, reduced: Tensor) -> Rows:
         return Rows(tf.range(tf.shape(reduced)[0]), tf.cast(reduced, gathered.values.dtype))
 
     return tf.cond(gather, lambda: gathered, every_row)
+
+
+def _times(rows: Rows, factor: Tensor) -> Rows:
+    return Rows(rows.indices, rows.values * tf.cast(factor, rows.values.dtype))
 
 
 def _bytes(tensor: Tensor) -> Tensor:
