@@ -113,6 +113,7 @@ def _row(name: str, paths: str) -> dict[str, Any]:
 
 def main(_: Sequence[str]) -> None:
     os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # only a card could load what it keeps
     rows = [_row(name, paths) for name in _MODELS.value for paths in _PATHS.value]
     presenting.table(f"The forward and backward pass in {_PRECISION.value}, for an H100", rows)
 

@@ -206,6 +206,7 @@ def test_a_convolution_with_its_batch_norm(size, stride, gamma, dtype, tolerance
 def test_a_folded_convolution_still_serves_others_and_is_then_forgotten(use_bias):
     from kerasperf.layers.gpu import folding
 
+    keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy("mixed_float16")
     images = keras.Input((8, 8, 2))
     wide = keras.layers.Conv2D(8, 1, use_bias=use_bias, bias_initializer="ones")(images)
@@ -215,13 +216,14 @@ def test_a_folded_convolution_still_serves_others_and_is_then_forgotten(use_bias
 
     def run(model):
         def joined(x):
-            return jnp.stack(model.stateless_call(weights, others, x, training=True)[0])
+            # Squared, so that a value which rounds to the other side of zero changes little.
+            return jnp.stack(model.stateless_call(weights, others, x, training=True)[0]) ** 2
 
         return with_gradients(joined, normal(4, 8, 8, 2))
 
     wanted = run(stock)
     with trying("all"):
-        assert_close(run(kp.accelerate(stock)), wanted, 2e-2)  # a few ReLUs fall the other way
+        assert_close(run(kp.accelerate(stock)), wanted, 5e-3)
     jax.clear_caches()
     gc.collect()
     assert not folding._made
@@ -390,6 +392,15 @@ def test_keras_can_still_infer_a_shape_through_them():
     with trying("all"):
         model = kp.accelerate(keras.Model(images, Block()(images)))
         assert model(keras.Input((15, 15, 3)), training=True).shape == (None, 7, 8)
+
+
+def test_they_take_an_empty_batch_and_an_activation_that_has_no_config():
+    layers = [keras.layers.Conv1D(4, 3, dilation_rate=2), keras.layers.Activation(jax.nn.silu)]
+    layers += [keras.layers.Reshape((2, 2, 4)), keras.layers.MaxPooling2D()]
+    with trying("all"):
+        model = kp.accelerate(keras.Sequential([keras.Input((8, 3)), *layers]))
+        outputs, (gradient,) = with_gradients(model, normal(0, 8, 3))
+    assert (outputs.shape, gradient.shape) == ((0, 1, 1, 4), (0, 8, 3))
 
 
 def test_an_unknown_path_is_refused():

@@ -13,8 +13,8 @@ def convolve(x: Array, kernel: Array, rate: int, padding: str) -> Array:
     (count, length, channels), reach = x.shape, rate * (kernel.shape[0] - 1)
     before, outputs = (reach // 2, length) if padding == "same" else (0, length - reach)
     x = jnp.pad(x, ((0, 0), (before % rate, -(length + before) % rate), (0, 0)))
-    image, above = x.reshape(count, -1, rate, channels), before // rate
+    image, above = x.reshape(count, x.shape[1] // rate, rate, channels), before // rate
     below = -(-outputs // rate) + reach // rate - image.shape[1] - above
     margins, layouts = ((above, below), (0, 0)), ("NHWC", "HWIO", "NHWC")
     y = jax.lax.conv_general_dilated(image, kernel[:, None], (1, 1), margins, None, None, layouts)
-    return y.reshape(count, -1, kernel.shape[-1])[:, :outputs]
+    return y.reshape(count, y.shape[1] * rate, kernel.shape[-1])[:, :outputs]

@@ -73,7 +73,7 @@ def _backward(
         taps = np.where(rows[:, None] < window[0], taps, -1).astype(np.int8)
         is_winner = won[:, :, None, :, None] == taps[:, None, :, None]
         total += jnp.where(is_winner, values[:, :, None, :, None], 0)
-    padded = total.astype(upstream.dtype).reshape(count, cells[0] * strides[0], -1, channels)
+    padded = total.astype(upstream.dtype).reshape(count, *np.multiply(cells, strides), channels)
     (top, _), (left, _) = margins
     return (padded[:, top : top + sides[0], left : left + sides[1]],)
 
