@@ -37,8 +37,9 @@ def test_it_ends_where_a_run_on_this_backend_alone_does(tmp_path, capsys, whole,
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_this_backend_writes_the_arrays_that_the_newest_format_has(whole, backend):
     stored = files.CheckpointFiles(ROOT / f"format-{files.FORMAT}-{backend}").newest()
-    needed = [name for name in whole[2]["arrays"] if not name.startswith("order/")]
-    assert needed == list(stored["arrays"])  # a checkpoint need not hold its data's order
+    # It need not hold its data's order, and has Keras's global seed only once that was drawn from.
+    needed = [name for name in whole[2]["arrays"] if not name.startswith(("order/", "random/2"))]
+    assert needed == list(stored["arrays"])
 
 
 def test_the_best_of_format_1_is_loaded(tmp_path, whole):
