@@ -1,4 +1,4 @@
-"""The names of the paths in `layers/gpu`. None has been timed on a GPU, so none is a default."""
+"""The names of the paths in `layers/gpu`. None is a default; see docs/gpu-check.md."""
 
 from collections.abc import Iterable
 

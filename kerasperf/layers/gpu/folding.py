@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_WIDENING, _ROWS_FOR_A_CHANNEL = 2, 64  # below these, the covariance costs what it saves
+_WIDENING, _ROWS_FOR_A_CHANNEL = 2, 64  # estimates of where the covariance starts to pay
 _exact = functools.partial(jnp.matmul, precision="highest")
 
 
