@@ -1,6 +1,7 @@
 """`interface.tensors.Tensors`, for JAX."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -21,6 +22,7 @@ from kerasperf.backend.jax.whole_batch import (
 from kerasperf.runtime.errors import NonFiniteGradientsError
 
 WIDEST_FLOAT = jax.dtypes.canonicalize_dtype(jnp.float64).name
+_WORTH_A_BRANCH = 2**19  # values, by experiments/stock_models.py
 
 
 def is_tracing() -> bool:
@@ -67,11 +69,15 @@ def compiled_alike(function: Function) -> Function:
 
 
 def select(condition: Tensor, then: Action, otherwise: Action) -> None:
-    """On a GPU a branch would have the host wait for `condition`. On a CPU it saves a copy."""
+    """On a GPU a branch would have the host wait for `condition`.
+
+    On a CPU it saves a copy of the variables, but keeps their gradients from being made side by
+    side with the rest of the backward pass.
+    """
     if not staging.is_traced(condition):
         (then if condition else otherwise)()
     elif jax.default_backend() == "cpu":
-        _choose(condition, _Traced(then), _Traced(otherwise))
+        _choose(condition, _Traced(then), _Traced(otherwise), both_below=_WORTH_A_BRANCH)
     else:
         sides = assignments_of(then), assignments_of(otherwise)
         for key, (variable, _) in (sides[0] | sides[1]).items():
@@ -108,7 +114,7 @@ class _Traced:
         self.trace = jax.make_jaxpr(results)()
 
 
-def _choose(condition: Tensor, *sides: _Traced) -> None:
+def _choose(condition: Tensor, *sides: _Traced, both_below: int = 0) -> None:
     variables = sides[0].variables | sides[1].variables
 
     def run(side: _Traced) -> list[Tensor]:
@@ -116,7 +122,11 @@ def _choose(condition: Tensor, *sides: _Traced) -> None:
         new = dict(zip(side.variables, results, strict=True))
         return [new.get(key, variable.value) for key, variable in variables.items()]
 
-    after = jax.lax.cond(condition, lambda: run(sides[0]), lambda: run(sides[1]))
+    has_effects = any(side.trace.effects for side in sides)
+    if sum(math.prod(v.shape) for v in variables.values()) < both_below and not has_effects:
+        after = [jnp.where(condition, *pair) for pair in zip(*map(run, sides), strict=True)]
+    else:
+        after = jax.lax.cond(condition, lambda: run(sides[0]), lambda: run(sides[1]))
     for variable, value in zip(variables.values(), after, strict=True):
         variable.assign(value)
 
