@@ -75,7 +75,7 @@ class Trial:
     steps: int
     warmup_steps: int = 1
     takes_turns: bool = False
-    gpu_paths: str = "none"
+    gpu_paths: str = "auto"
 
     @property
     def workload(self) -> Workload:

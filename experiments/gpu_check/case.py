@@ -41,10 +41,11 @@ class Case:
 
     @property
     def is_wanted(self) -> bool:
-        """The paths are for 16 bits, and a stock model is timed once, beside stock Keras."""
+        """A stock model, and paths other than the defaults, are timed in one precision."""
         if not WORKLOADS[self.model].in_zoo:
-            return self.precision == "mixed_float16" and self.peer in (STOCK, PATHS)
-        return self.peer != PATHS or self.precision != "float32"
+            others = (STOCK, PATHS) if self.is_toy else (OURS, STOCK, PATHS)
+            return self.precision == "mixed_float16" and self.peer in others
+        return self.peer != PATHS or self.precision == "mixed_float16"
 
     @property
     def name(self) -> str:
@@ -59,7 +60,7 @@ class Case:
         name, (batch_size, size, toy) = self.model, MODELS[self.model]
         if self.is_toy:
             name, batch_size, size = toy, WORKLOADS[toy].batch_size, WORKLOADS[toy].size
-        paths = self.gpu_paths if self.peer == PATHS else "none"
+        paths = self.gpu_paths if self.peer == PATHS else "auto"
         return Trial(name, self.precision, batch_size, size, self.steps.total, gpu_paths=paths)
 
     @property

@@ -180,7 +180,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "gpu_threads": Flag(WHOLE, RUNS, "Threads that only launch GPU kernels, on TensorFlow."),
         "onednn": Flag(SWITCH, RUNS, "oneDNN's CPU kernels, on TensorFlow (on)."),
         "allocator": Flag(SWITCH, RUNS, "Keep freed memory in the process, on a CPU (on)."),
-        "gpu_paths": Flag(TEXT, RUNS, f"On JAX, faster paths to try: all, none (default), or some of {', '.join(PATHS)}."),
+        "gpu_paths": Flag(TEXT, RUNS, f"On JAX, faster paths for a GPU: auto (default), all, none, or some of {', '.join(PATHS)}."),
         "compilation_cache": Flag(SWITCH, RUNS, "On JAX, keep compiled steps on disk for later runs (on)."),
         "verbose": Flag(SWITCH, RUNS, "Show the backend's start-up lines."),
     },

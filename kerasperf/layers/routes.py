@@ -1,6 +1,9 @@
 """Tells a layer where it runs, and so which route and which arithmetic it may use."""
 
+import contextlib
+import contextvars
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,6 +14,7 @@ from kerasperf.runtime import devices, settings
 
 _ISA_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 _ISAS_WITH_BFLOAT16 = ("", "ALL", "DEFAULT", "AVX512_CORE_BF16", "AVX512_CORE_FP16")
+_allows_defaults = contextvars.ContextVar("allows_defaults", default=False)
 
 
 def on_tensorflow() -> bool:
@@ -27,9 +31,21 @@ def on_gpu() -> bool:
 
 
 def tries(path: str) -> bool:
-    """Whether the user has asked for this one of `runtime.gpu_paths`."""
+    """Whether this one of `runtime.gpu_paths` is on."""
     chosen = settings.current()
-    return chosen is not None and path in chosen.gpu_paths
+    if chosen is None or path not in chosen.gpu_paths:
+        return False
+    return _allows_defaults.get() or not chosen.gpu_paths_are_auto
+
+
+@contextlib.contextmanager
+def with_default_paths() -> Iterator[None]:
+    """For code that takes one gradient, backwards, and is not exported."""
+    token = _allows_defaults.set(True)
+    try:
+        yield
+    finally:
+        _allows_defaults.reset(token)
 
 
 def tries_attention() -> bool:

@@ -26,7 +26,8 @@ class Settings:
         variables: The environment variables that steer the backend, ours and the user's.
         too_late: The settings that the backend had fixed before `kp.init` ran.
         verbose: Whether the backend's routine lines are shown.
-        gpu_paths: The paths for a GPU that are being tried.
+        gpu_paths: The paths for a GPU that are in use.
+        gpu_paths_are_auto: Whether they are the defaults, which only Keras's `train_step` takes.
         compilation_cache: The folder in which compiled steps are kept for later runs.
     """
 
@@ -42,6 +43,7 @@ class Settings:
     too_late: tuple[str, ...]
     verbose: bool = False
     gpu_paths: tuple[str, ...] = ()
+    gpu_paths_are_auto: bool = False
     compilation_cache: str | None = None
 
 

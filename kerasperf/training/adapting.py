@@ -7,6 +7,7 @@ from kerasperf.backend.adapter import Adapter
 from kerasperf.distribute import job
 from kerasperf.optimizers.binding import bind_optimizers
 from kerasperf.training.added_losses import widen_added_losses
+from kerasperf.training.default_paths import take_default_paths
 from kerasperf.training.feeding.feeder import Feeder
 from kerasperf.training.job_adapt.states import share_states_in_fit
 from kerasperf.training.job_fit import JobFit
@@ -24,6 +25,7 @@ def adapt(model: keras.Model) -> None:
     backend.setup.hide_fallback_line(keras.config.dtype_policy().compute_dtype)
     weigh_reported_loss(model)
     widen_added_losses(model)
+    take_default_paths(model)
     log_whole_batches(model)  # before any other hook, which then lies around this one
     bind_optimizers(model)
     backend.inputs.stage_batches(model)

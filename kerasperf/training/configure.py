@@ -16,7 +16,7 @@ from kerasperf import backend
 from kerasperf.backend import choice
 from kerasperf.runtime import cores, devices, noise, settings
 from kerasperf.runtime.allocator import tune_allocator
-from kerasperf.runtime.gpu_paths import parse
+from kerasperf.runtime.gpu_paths import defaults, parse
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.settings import Settings
 from kerasperf.runtime.threads import plan_threads
@@ -85,7 +85,8 @@ def configure(
         variables=_steering_variables(),
         too_late=tuple(too_late),
         verbose=verbose,
-        gpu_paths=setup.choose_gpu_paths(paths),
+        gpu_paths=setup.choose_gpu_paths(paths or (), are_named=True),
+        gpu_paths_are_auto=paths is None,
         compilation_cache=setup.keep_compiled(compilation_cache),
     )
 
@@ -95,6 +96,9 @@ def start(chosen: Settings) -> Settings:
     with noise.routine_lines_hidden(verbose=chosen.verbose):
         device = backend.setup.start()
     chosen = dataclasses.replace(chosen, device=device, variables=_steering_variables())
+    if chosen.gpu_paths_are_auto:
+        paths = backend.setup.choose_gpu_paths(defaults(chosen.precision, device), are_named=False)
+        chosen = dataclasses.replace(chosen, gpu_paths=paths)
     settings.set_current(chosen)
     return chosen
 

@@ -30,7 +30,7 @@ def init(
     gpu_threads: int | None = None,
     onednn: bool | None = None,
     allocator: bool = True,
-    gpu_paths: str | Sequence[str] = (),
+    gpu_paths: str | Sequence[str] = "auto",
     compilation_cache: bool = True,
     verbose: bool = False,
 ) -> settings.Settings:
@@ -57,7 +57,8 @@ def init(
         gpu_threads: Threads that only launch GPU kernels.
         onednn: Whether to use oneDNN's CPU kernels. By default they are used.
         allocator: Whether to keep freed memory in the process, when training on a CPU.
-        gpu_paths: On JAX, the names of faster paths to try, or "all". See docs/gpu-check.md.
+        gpu_paths: On JAX, "auto" for the faster paths that suit the GPU; or their names, "all" or
+            "none". See docs/gpu-check.md.
         compilation_cache: Whether JAX keeps compiled steps on disk, for later runs.
         verbose: Whether to show TensorFlow's routine start-up lines.
 

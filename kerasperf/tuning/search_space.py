@@ -64,7 +64,7 @@ def _choices(run: Run, given: Mapping[str, Any]) -> Iterator[tuple[str, Any, lis
     elif on_gpu:
         own = gpu_paths.of_task(entry(config["model"]).task)
         but_one = [",".join(name for name in own if name != left) for left in own]
-        now = ",".join(environment.get("gpu_paths", ())) or "none"
+        now = ",".join(name for name in own if name in environment.get("gpu_paths", ())) or "none"
         yield "gpu_paths", now, ["none", ",".join(own), *but_one]
     if run.get("data") == "real":
         yield "data_threads", threads["data"], [plan.data, half, 2 * cores, quarter]

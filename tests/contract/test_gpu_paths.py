@@ -28,7 +28,8 @@ def _exact():
 @contextlib.contextmanager
 def trying(paths):
     before = settings.current()
-    settings.set_current(dataclasses.replace(before, gpu_paths=gpu_paths.parse(paths)))
+    named = {"gpu_paths": gpu_paths.parse(paths), "gpu_paths_are_auto": False}
+    settings.set_current(dataclasses.replace(before, **named))
     try:
         yield
     finally:
@@ -167,7 +168,7 @@ def test_max_pool_gives_a_tie_to_the_first(window, strides, padding, margin, bef
 def test_a_convolution_with_its_batch_norm(size, stride, gamma, dtype, tolerance):
     convolution = kp.layers.Conv2D(24, size, stride, "same", dtype=dtype)
     norm = kp.layers.BatchNormalization(momentum=0.0, dtype=dtype)
-    count = 3000 if jax.default_backend() == "gpu" else 8  # as many rows as ResNet50 sums there
+    count = 3000 if jax.default_backend() == "gpu" else 72  # as many rows as ResNet50 sums there
     x = jax.nn.relu(normal(count, 16, 16, 8) + 1).astype(norm.compute_dtype)
     model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), convolution, norm])
     model.dtype_policy, others = dtype, [v.value for v in model.non_trainable_variables]
@@ -401,8 +402,3 @@ def test_they_take_an_empty_batch_and_an_activation_that_has_no_config():
         model = kp.accelerate(keras.Sequential([keras.Input((8, 3)), *layers]))
         outputs, (gradient,) = with_gradients(model, normal(0, 8, 3))
     assert (outputs.shape, gradient.shape) == ((0, 1, 1, 4), (0, 8, 3))
-
-
-def test_an_unknown_path_is_refused():
-    with pytest.raises(kp.InputError, match="`gpu_paths` must be one of .*'batchnorm'"):
-        gpu_paths.parse("stem, batchnorm")

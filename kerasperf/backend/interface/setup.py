@@ -23,8 +23,8 @@ class Setup(Protocol):
     def choose_onednn(self, wanted: bool | None, too_late: list[str]) -> bool | None:
         """Before Keras is imported. Returns whether oneDNN is used, or None if that is unknown."""
 
-    def choose_gpu_paths(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
-        """Those that this backend has."""
+    def choose_gpu_paths(self, wanted: tuple[str, ...], *, are_named: bool) -> tuple[str, ...]:
+        """Those that this backend has, of the defaults or of those that the user has named."""
 
     def keep_compiled(self, is_wanted: bool) -> str | None:
         """Has compiled steps kept for later processes, and returns their folder if there is one."""

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import importlib.util
 import os
 import re
 
 from kerasperf.backend import choice
 from kerasperf.backend.jax.compilation_cache import keep_compiled as keep_compiled
-from kerasperf.runtime import devices, noise, settings
+from kerasperf.runtime import devices, gpu_paths, noise, settings
 from kerasperf.runtime.cores import affinity
 from kerasperf.runtime.devices import Device
 from kerasperf.runtime.notices import notice
@@ -30,8 +31,11 @@ def choose_onednn(wanted: bool | None, too_late: list[str]) -> bool | None:
     return False
 
 
-def choose_gpu_paths(wanted: tuple[str, ...]) -> tuple[str, ...]:
-    return wanted
+def choose_gpu_paths(wanted: tuple[str, ...], *, are_named: bool) -> tuple[str, ...]:
+    """JAX has deprecated Pallas's Triton backend. Once it is gone, the defaults do without."""
+    if are_named or not wanted or importlib.util.find_spec("jax.experimental.pallas.triton"):
+        return wanted
+    return tuple(name for name in wanted if name not in gpu_paths.IN_TRITON)
 
 
 def claim_device(local_rank: int, local_size: int, too_late: list[str]) -> Device:

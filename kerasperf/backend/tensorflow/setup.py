@@ -40,8 +40,8 @@ def choose_onednn(wanted: bool | None, too_late: list[str]) -> bool | None:
     return enabled
 
 
-def choose_gpu_paths(wanted: tuple[str, ...]) -> tuple[str, ...]:
-    if wanted:
+def choose_gpu_paths(wanted: tuple[str, ...], *, are_named: bool) -> tuple[str, ...]:
+    if wanted and are_named:
         notice("`gpu_paths` are written for JAX. They do nothing on TensorFlow.")
     return ()
 

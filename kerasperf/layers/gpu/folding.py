@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _WIDENING, _ROWS_FOR_A_CHANNEL = 2, 64  # estimates of where the covariance starts to pay
+_ROWS_IN_A_SUM = 2**14
 _exact = functools.partial(jnp.matmul, precision="highest")
 
 
@@ -61,8 +62,11 @@ def normalized(
 
 
 def _over_rows(a: Array, b: Array) -> Array:
-    a, b = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (a, b))
-    return jnp.einsum("ri,rj->ij", a, b, preferred_element_type=jnp.float32)
+    """In parts: tensor cores cut each partial sum short, which adds up over many rows."""
+    rows = a.size // a.shape[-1]
+    parts = math.gcd(rows, 2 ** (rows // _ROWS_IN_A_SUM).bit_length())
+    a, b = (tensor.reshape(parts, -1, tensor.shape[-1]) for tensor in (a, b))
+    return jnp.einsum("pri,prj->pij", a, b, preferred_element_type=jnp.float32).sum(0)
 
 
 def _times(x: Array, matrix: Array) -> Array:
