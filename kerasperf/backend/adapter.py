@@ -44,6 +44,7 @@ class Adapter:
         }
         self._step_changes: dict[Hashable, Callable[[Step], Step]] = {}
         self._compilers: dict[Phase, Callable[[Step], Step]] = {}
+        self.kept: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
 
     @classmethod
     def of(cls, model: keras.Model) -> "Adapter":
@@ -85,6 +86,13 @@ class Adapter:
         """Where Keras would give XLA the whole step, it runs `compiler(step)` instead."""
         self._attach()
         self._compilers[phase] = compiler
+
+    def keep(
+        self, key: str, get_state: Callable[[], Any], set_state: Callable[[Any], None]
+    ) -> None:
+        """Has checkpoints store JSON that all workers share, and give it back before the rest."""
+        self._attach()
+        self.kept[key] = get_state, set_state
 
     def add_hook(self, key: Hashable, hook: Hook, phase: Phase = "train") -> None:
         """Runs `hook(run, iterator) -> logs`, in Python, around each call and the earlier hooks.

@@ -68,7 +68,7 @@ def bind_optimizers(model: keras.Model) -> None:
 
 def micro_batches_of(model: keras.Model) -> int:
     """How many of its steps make one update."""
-    return max((getattr(one, "accumulation_steps", 1) for one in optimizers_of(model)), default=1)
+    return max((getattr(one, "steps_in_update", 1) for one in optimizers_of(model)), default=1)
 
 
 def _bound_first(make: Callable[..., Any], model: keras.Model, *given: Any, **named: Any) -> Any:

@@ -151,6 +151,11 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
         with plain(self.inner_optimizer):
             return self.inner_optimizer.iterations
 
+    @property
+    def steps_in_update(self) -> int:
+        """The steps that make one update: `accumulation_steps`, times a memory plan's pieces."""
+        return self.accumulation_steps * self._state.pieces
+
     def bind(self, model: keras.Model) -> None:
         super().bind(model)
         self._driver.bind(model)

@@ -1,9 +1,38 @@
-"""The most memory that this process has held."""
+"""Sizes of memory: what this process holds, what it may hold, and what a user allows it."""
 
+import numbers
 import re
 import resource
 import sys
 from pathlib import Path
+from typing import Literal, TypeAlias
+
+from kerasperf.runtime.errors import InputError
+
+Budget: TypeAlias = int | Literal["auto"] | None
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
+_SMALLEST_BUDGET = 2**10  # below it, the unit has surely been forgotten
+
+
+def parse_budget(given: object) -> Budget:
+    """Takes bytes, a size such as "2GiB" or "1.5 GB", "auto", or None."""
+    if given is None or (isinstance(given, str) and given.lower() in ("auto", "none")):
+        return "auto" if str(given).lower() == "auto" else None
+    size = float(given) if isinstance(given, numbers.Real) else 0
+    if isinstance(given, str) and (found := _SIZE.fullmatch(given)):
+        power = "KMGT".index(found[2].upper()) + 1 if found[2] else 0
+        size = float(found[1]) * (1000 if found[3] == "" else 1024) ** power
+    if not _SMALLEST_BUDGET <= size < 2**63:
+        raise InputError(
+            '`memory_budget` must be "auto", None, a size with its unit such as "2GiB", or a '
+            f"number of bytes. Received: {given!r}."
+        )
+    return int(size)
+
+
+def describe_bytes(count: float) -> str:
+    power = next((power for power in (3, 2, 1) if count >= 1000 * 1024 ** (power - 1)), 0)
+    return f"{count / 1024**power:.3g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def peak_host_bytes() -> int:

@@ -273,6 +273,7 @@ class Checkpoint(keras.callbacks.Callback):
             "position": dataclasses.asdict(self._position),
             "settings": self._all_settings(),
             "best": self._best,
+            "kept": {key: get() for key, (get, _) in Adapter.of(self._trained).kept.items()},
             "stopped_early": any(callback.stopped_epoch for callback in early),
             "logs": as_numbers(self._logs),
             "ranks": job.engine().gather_objects(own, "checkpoint state"),

@@ -17,7 +17,7 @@ from kerasperf import backend
 from kerasperf.backend import layer_state
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.callbacks.checkpoint.fit_loop import attributes_of, inner_layers, trained_by
-from kerasperf.optimizers.distributed import DistributedOptimizer
+from kerasperf.optimizers.distributed import DistributedOptimizer, counters_of
 from kerasperf.optimizers.inner import Optimizer
 
 Named = dict[str, Variable]
@@ -55,10 +55,16 @@ def variables_of(model: keras.Model) -> dict[str, Named]:
     )
     return {
         "weights": {in_layers[id(v)]: v for v in model.weights},
-        "optimizers": {in_optimizers[id(v)]: v for _, one in optimizers for v in one.variables},
+        "optimizers": {in_optimizers[id(v)]: v for _, one in optimizers for v in _lasting(one)},
         "seeds": {in_layers[id(v)]: v for v in model.variables if id(v) not in weights},
         "metrics": _metrics_of(model),
     }
+
+
+def _lasting(optimizer: Optimizer) -> list[Variable]:
+    is_ours = isinstance(optimizer, DistributedOptimizer)
+    scratch = set(map(id, counters_of(optimizer)[0].scratch if is_ours else ()))
+    return [variable for variable in optimizer.variables if id(variable) not in scratch]
 
 
 def optimizers_of(owner: object) -> Iterator[tuple[str, Optimizer]]:
@@ -154,7 +160,7 @@ def _optimizer_paths(
         for place, variable in enumerate(trained_by(optimizer))
     ]
     within = {id(v) for _, inner in optimizers_of(optimizer) for v in inner.variables}
-    rest = {id(v): v for v in optimizer.variables if id(v) not in within}
+    rest = {id(v): v for v in _lasting(optimizer) if id(v) not in within}
     lists = attributes_of(optimizer)
     if isinstance(optimizer, DistributedOptimizer):
         lists["sums"] = [v for v in rest.values() if re.fullmatch(r"sum_\d+", v.name)]

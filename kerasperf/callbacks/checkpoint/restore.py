@@ -55,6 +55,9 @@ def restore(
     own = manifest["ranks"][job.rank() if same_job else 0]
     where = str(files.folder / manifest["file"])
     Adapter.of(model).sync()
+    for key, (_, set_state) in Adapter.of(model).kept.items():
+        if key in manifest.get("kept", {}):
+            set_state(manifest["kept"][key])
     _restore_state_of_layers(model, arrays, where)  # a step may not run without its vocabulary
     if same_job:
         backend.steps.trace_again(model, own["traces"], batches[0])

@@ -68,6 +68,11 @@ class Driver:
         if (model := self._model()) is not None:
             Adapter.of(model).sync()
 
+    def cut_into(self, pieces: int) -> None:
+        """From now on each micro-batch comes in this many pieces. The variables must be current."""
+        with backend.tensors.untraced():
+            self._state.cut_into(pieces)
+
     def resume(self, *, keep_window: bool) -> None:
         """Catches up with variables that have been loaded in the middle of a `fit`."""
         if not keep_window:
@@ -93,7 +98,7 @@ class Driver:
             gradients = of_all_passes(gradients, step, self._state)
             if step.needs_another_pass:
                 return
-        self._state.steps.assign_add(1)
+        self._state.count_piece()
         model = step.model if step else None
         in_place = backend.steps.ASSIGNS_IN_PLACE
         is_hooked = step is not None and step.is_bound and model is self._model()

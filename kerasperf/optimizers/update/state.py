@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+from keras import ops
 
 from kerasperf import backend
 from kerasperf.backend.interface.rows import Touched
-from kerasperf.backend.interface.tensors import Variable
+from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.optimizers.update.scalers import MEMORY_SIZE
 
 
@@ -26,6 +27,10 @@ class State:
         groups: The same pair for each group of losses that counts by an amount of its own.
         touched: For a table among the `sums`, by its place, the rows that are not zero.
         trained: The model's variables that the optimizer was built for.
+        pieces: Into how many a memory plan cuts each micro-batch. They are summed in the window.
+        piece: If there are several, how many of this micro-batch's have come.
+        scratch: The variables that serve only the pieces. They are zero between two micro-batches,
+            and are not saved.
     """
 
     def __init__(self, optimizer: keras.optimizers.Optimizer, initial_scale: float) -> None:
@@ -45,22 +50,49 @@ class State:
         self.touched: dict[int, Touched] = {}
         self.trained: list[Variable] = []
         self._places: dict[int, int] = {}
+        self.pieces, self._accumulates = 1, False
+        self.piece: Variable = None
+        self.scratch: list[Variable] = []
 
     def build(self, variables: Sequence[Variable], *, accumulates: bool) -> None:
         self.trained = list(variables)
         self._places = {backend.tensors.key_of(v): place for place, v in enumerate(variables)}
-        for place, variable in enumerate(variables if accumulates else []):
-            dtype = keras.backend.standardize_dtype(variable.dtype)
-            self.sums.append(self._add(f"sum_{place}", dtype, shape=tuple(variable.shape)))
+        self._accumulates = accumulates
+        self.cut_into(self.pieces)
+
+    def cut_into(self, pieces: int) -> None:
+        """Sets `pieces`, between two micro-batches. The step must then be traced anew."""
+        self.pieces = pieces
+        if not self.sums and (self._accumulates or pieces > 1):
+            for place, variable in enumerate(self.trained):
+                dtype = keras.backend.standardize_dtype(variable.dtype)
+                self.sums.append(self._add_sum(f"sum_{place}", dtype, tuple(variable.shape)))
+        if pieces > 1 and self.piece is None:
+            self.piece = self._add_scratch("piece", "int", ())
+            self.touched.clear()
+
+    def count_piece(self) -> None:
+        """Is called in each step, and then `ends_batch` holds for that step."""
+        if self.pieces > 1:
+            self.piece.assign(ops.mod(ops.add(self.piece, 1), self.pieces))
+        self.steps.assign_add(self.ends_batch())
+
+    def ends_batch(self) -> Tensor:
+        """1 if the latest piece was the last of its micro-batch, else 0."""
+        return 1 if self.pieces == 1 else ops.cast(ops.equal(self.piece, 0), self.steps.dtype)
+
+    def positions(self) -> list[Variable]:
+        """All are 0 unless the window is open."""
+        return [self.micro_steps, *([self.piece] if self.pieces > 1 else [])]
 
     def grow(self, groups: int) -> None:
         """Makes room for that many. Only a step can tell how many a model has."""
         for group in range(len(self.groups), groups):
             sums = [
-                self._add(f"group_{group}_sum_{place}", total.dtype, shape=tuple(total.shape))
+                self._add_sum(f"group_{group}_sum_{place}", total.dtype, tuple(total.shape))
                 for place, total in enumerate(self.sums)
             ]
-            self.groups.append((self._add(f"group_{group}_weight", "float32"), sums))
+            self.groups.append((self._add_sum(f"group_{group}_weight", "float32", ()), sums))
 
     def place_of(self, variable: Variable) -> int:
         """Where `variable` stands among `trained`."""
@@ -77,7 +109,7 @@ class State:
 
     def load(self, store: Any) -> None:
         stored = set(store.keys())
-        while self.sums and f"group_{len(self.groups)}_weight" in stored:
+        while self._accumulates and f"group_{len(self.groups)}_weight" in stored:
             self.grow(len(self.groups) + 1)
         if stored != set(self._stored):
             warnings.warn(
@@ -94,6 +126,13 @@ class State:
         """Is called when the `sums` have been assigned to."""
         for rows in self.touched.values():
             rows.forget()
+
+    def _add_sum(self, name: str, dtype: str, shape: tuple[int, ...]) -> Variable:
+        return (self._add if self._accumulates else self._add_scratch)(name, dtype, shape)
+
+    def _add_scratch(self, name: str, dtype: str, shape: tuple[int, ...]) -> Variable:
+        self.scratch.append(self._optimizer.add_variable(shape, "zeros", dtype, name=name))
+        return self.scratch[-1]
 
     def _add(
         self, name: str, dtype: str, shape: tuple[int, ...] = (), value: float = 0

@@ -131,9 +131,10 @@ def _settled(
     values = _joined(variables)
     if job.size() > 1:
         values = _of_job(values, before, name, examples, adds=variables[0].aggregation == "sum")
-    if "float" not in variables[0].dtype:
-        return values, ops.convert_to_tensor(True)
-    is_good = ops.all(ops.logical_or(ops.isfinite(values), ops.logical_not(ops.isfinite(before))))
+    is_good = ops.greater(1 if job.size() > 1 else examples, 0)  # a filler leaves no mark
+    if "float" in variables[0].dtype:
+        is_finite = ops.logical_or(ops.isfinite(values), ops.logical_not(ops.isfinite(before)))
+        is_good = ops.logical_and(is_good, ops.all(is_finite))
     return ops.where(is_good, values, before), is_good
 
 

@@ -32,7 +32,7 @@ class Update:
         self.workers = Workers(optimizer, state)
         self._most_rows: dict[int, int | None] = {}  # of each sparse gradient, in a micro-batch
         self._accumulated: set[int] = set()
-        self._micro_steps = 0  # the host's count of the state's
+        self._micro_steps = self._piece = 0  # the host's counts of the state's
         self._window_is_older = False  # than `_most_rows`
 
     def densify(
@@ -63,7 +63,9 @@ class Update:
     def takes_rows(self, variable: Variable) -> bool:
         """Whether a sparse gradient of it is applied as rows. All workers say the same."""
         is_sent_whole = job.size() > 1 and self._optimizer.sparse == "dense"
-        return not is_sent_whole and takes_rows(self._optimizer.inner_optimizer, variable)
+        if is_sent_whole or self._state.pieces > 1:
+            return False
+        return takes_rows(self._optimizer.inner_optimizer, variable)
 
     def _keeps_rows(self, variable: Variable) -> bool:
         if job.size() == 1 and self._state.sums and backend.tensors.is_compiling():
@@ -75,7 +77,7 @@ class Update:
 
     def take(self, gradients: Gradients, *, xla: bool = False) -> None:
         """Does the rest. With `xla`, what lies on either side of the exchange is compiled."""
-        if self._optimizer.accumulation_steps == 1:
+        if not self._state.sums:
             self._with_rows(functools.partial(self._average_and_apply, xla=xla), gradients)
             return
         self._accumulated.update(gradients.dense)
@@ -92,7 +94,10 @@ class Update:
 
     def start(self) -> None:
         """Catches up with a state that may have been loaded."""
-        self._micro_steps = int(self._state.micro_steps)
+        if self._state.pieces > 1 and int(self._state.piece):  # an error has cut a batch short
+            self._state.piece.assign(0)
+            self.empty_window()
+        self._micro_steps, self._piece = int(self._state.micro_steps), 0
         self._window_is_older = self.has_open_window()
         for rows in self._state.touched.values():
             rows.catch_up(int(self._state.steps), self._micro_steps)
@@ -140,12 +145,15 @@ class Update:
         for place, gradient in dense.items():
             add(state.sums, place, ops.cast(multiplier, gradient.dtype) * gradient)
         state.window_weight.assign_add(weight)
-        state.micro_steps.assign_add(1)
+        state.micro_steps.assign_add(state.ends_batch())
         return ops.greater_equal(state.micro_steps, steps)
 
     def _count_micro_step(self) -> bool:
         if not self._micro_steps:
             self._window_is_older = False
+        self._piece = (self._piece + 1) % self._state.pieces
+        if self._piece:
+            return False
         self._micro_steps += 1
         if self._micro_steps >= self._optimizer.accumulation_steps:
             self._micro_steps = 0
@@ -228,7 +236,7 @@ class Update:
             )
             indices = {p: g.indices for p, g in found.items() if isinstance(g, Rows)}
             dense = {p: g.values if p in indices else g for p, g in found.items()}
-        elif gradients.scaled or self._optimizer.accumulation_steps > 1:
+        elif gradients.scaled or self._state.sums:
             shares = (ops.convert_to_tensor(share, "float32") for share in gradients.shares)
             factor = ops.divide_no_nan(*shares) / scale
             dense = {place: g * ops.cast(factor, g.dtype) for place, g in dense.items()}
@@ -243,7 +251,7 @@ class Update:
 
     def _rows_in_window(self, place: int) -> int | None:
         rows = None if self._window_is_older else self._most_rows.get(place)
-        return rows and rows * self._optimizer.accumulation_steps
+        return rows and rows * self._optimizer.accumulation_steps * self._state.pieces
 
     def _apply_if_finite(self, gradients: Gradients) -> None:
         state, dense = self._state, gradients.dense

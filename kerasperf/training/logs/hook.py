@@ -54,10 +54,11 @@ class _Hook:
         self._correct = backend.tensors.traced(self._corrected)
         self._logs: Logs = {}
         self._is_in_job = job.size() > 1
-        self._accumulates = phase == "train" and micro_batches_of(model) > 1
-        self._is_merged = self._is_in_job or self._accumulates
+        self._accumulates = self._is_merged = False
 
     def make(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        self._accumulates = self._phase == "train" and micro_batches_of(self._model) > 1
+        self._is_merged = self._is_in_job or self._accumulates
         made = run(*given, **named)
         if self._is_merged or self._model.steps_per_execution == 1:
             Adapter.of(self._model).add_hook(self, self._call, self._phase)
@@ -83,7 +84,7 @@ class _Hook:
                 for batch in batches
             ]
         else:
-            batches = [batch for batch in batches if _rows_in(batch)]
+            batches = [batch for batch in batches if _rows_in(batch) or is_filler(batch)]
         while batches:
             # A call of several steps gives only the last one's logs.
             is_wanted = merging.calls or (self._accumulates and merging.losses)
@@ -102,7 +103,7 @@ class _Hook:
             adapter.sync()
             name, rows = f"{self._phase}.rows", _rows_in(batch)
             replay(merging.calls, later["tensors"], self._of_metrics, name, examples=rows)
-            if self._of_metrics and not int(counters_of(self._model.optimizer)[0].micro_steps):
+            if self._of_metrics and not int(self._position()):
                 self._of_metrics = {}
             if is_stock(self._model, f"{self._phase}_step"):
                 results = flat(self._model.get_metrics_result())
@@ -114,15 +115,19 @@ class _Hook:
         adapter, trackers = Adapter.of(self._model), self._merging.losses.trackers()
         totals = [tracker.total for tracker in trackers]
         counts = adapter.read([tracker.count for tracker in trackers])
-        (position,) = adapter.read([counters_of(self._model.optimizer)[0].micro_steps])
         window = self._window or keras.tree.map_structure(ops.zeros_like, rows)
         self._window, new, means = self._correct(
-            window, rows, adapter.read(totals), counts, position
+            window, rows, adapter.read(totals), counts, self._position()
         )
         adapter.write(totals, new)
         found = {id(tracker): mean for tracker, mean in zip(trackers, means, strict=True)}
         sources = self._merging.sources.items()
         return {key: found[id(metric)] for key, (metric, _) in sources if id(metric) in found}
+
+    def _position(self) -> Tensor:
+        """0 unless the update's window is open."""
+        counters = counters_of(self._model.optimizer)[0].positions()
+        return functools.reduce(ops.add, Adapter.of(self._model).read(counters))
 
     def _corrected(
         self,

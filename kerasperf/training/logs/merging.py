@@ -60,7 +60,7 @@ class Merging:
         self._means = [(metric, amount is None) for metric, _, amount in watch.means]
         is_reported = is_stock(self._model, f"{self._phase}_step")
         self.losses = LossTable(self._model, step.terms.partial if is_reported else [])
-        if step.needs_another_pass:
+        if step.needs_another_pass or (step.is_filler and job.size() == 1):
             for variable, value, _ in watch.before.values():
                 variable.assign(value)
         summed = [
