@@ -5,7 +5,7 @@ from typing import Any
 from keras import ops
 
 from kerasperf.layers import routes
-from kerasperf.layers.normalization import BatchNormalization, can_fuse
+from kerasperf.layers.normalization import BatchNormalization, can_fuse, wide_weights
 
 
 class FrameNormalization(BatchNormalization):
@@ -27,7 +27,7 @@ class FrameNormalization(BatchNormalization):
         if routes.tries("batch_norm"):
             from kerasperf.layers.gpu.normalization import batch_norm
 
-            weights = self.gamma.value, self.beta.value
+            weights = wide_weights(self)
             outputs, *seen = batch_norm(inputs, *weights, self.axis, self.epsilon, real=real)
         else:
             outputs, *seen = self._stretched(inputs, real)
@@ -45,14 +45,15 @@ class FrameNormalization(BatchNormalization):
         mean = ops.mean(wide * real, axes, keepdims=True) / share
         # Over all of its frames, this has a mean of 0 and the variance of the real ones.
         stretched = (wide - mean) * (real * ops.rsqrt(share))
-        gamma = self.gamma * ops.sqrt(share)
+        gamma, beta = wide_weights(self)
+        gamma = gamma * ops.sqrt(share)
         if can_fuse(self, inputs):
             from kerasperf.layers.fused_normalization import normalize
 
             narrow, first = ops.cast(stretched, inputs.dtype), 1 not in axes
-            outputs, _, variance = normalize(narrow, gamma, self.beta, None, self.epsilon, first)
+            outputs, _, variance = normalize(narrow, gamma, beta, None, self.epsilon, first)
             return outputs, mean, variance
         variance = ops.mean(ops.square(stretched), axes)
         scale = gamma * ops.rsqrt(variance + self.epsilon)
         shape = [1 if axis in axes else -1 for axis in range(rank)]
-        return stretched * ops.reshape(scale, shape) + ops.reshape(self.beta, shape), mean, variance
+        return stretched * ops.reshape(scale, shape) + ops.reshape(beta, shape), mean, variance

@@ -62,7 +62,7 @@ def batch_normalize(
         from kerasperf.layers.gpu.normalization import batch_norm
 
         ends = {"residual": residual, "relu": relu}
-        outputs, *seen = batch_norm(inputs, *_weights(layer), layer.axis, layer.epsilon, **ends)
+        outputs, *seen = batch_norm(inputs, *wide_weights(layer), layer.axis, layer.epsilon, **ends)
         _remember(layer, seen)
         return ops.cast(outputs, layer.compute_dtype)
     if mask is None and can_fuse(layer, inputs):
@@ -83,7 +83,7 @@ def can_fuse(layer: keras.layers.BatchNormalization, inputs: Any) -> bool:
 
 def _is_plain(layer: keras.layers.BatchNormalization, inputs: Any) -> bool:
     is_special = layer.renorm or layer.synchronized
-    return not is_special and routes.takes(inputs) and layer.variable_dtype == "float32"
+    return not is_special and routes.takes(inputs) and layer.moving_mean.dtype == "float32"
 
 
 def _fused(layer: keras.layers.BatchNormalization, inputs: Any, learns: bool) -> Any:
@@ -91,16 +91,18 @@ def _fused(layer: keras.layers.BatchNormalization, inputs: Any, learns: bool) ->
 
     moving = None if learns else (layer.moving_mean, layer.moving_variance)
     first = layer.axis % len(inputs.shape) == 1
-    outputs, *seen = normalize(inputs, *_weights(layer), moving, layer.epsilon, first)
+    outputs, *seen = normalize(inputs, *wide_weights(layer), moving, layer.epsilon, first)
     if learns:
         _remember(layer, seen)
     return ops.cast(outputs, layer.compute_dtype)
 
 
-def _weights(layer: keras.layers.BatchNormalization) -> tuple[Any, Any]:
+def wide_weights(layer: keras.layers.BatchNormalization) -> tuple[Any, Any]:
+    """Gamma and beta, in float32."""
     shape = layer.moving_mean.shape
     gamma = layer.gamma.value if layer.scale else ops.ones(shape, "float32")
-    return gamma, layer.beta.value if layer.center else ops.zeros(shape, "float32")
+    beta = layer.beta.value if layer.center else ops.zeros(shape, "float32")
+    return routes.wide(gamma), routes.wide(beta)
 
 
 def _remember(layer: keras.layers.BatchNormalization, seen: list[Any]) -> None:

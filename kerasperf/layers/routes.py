@@ -11,6 +11,7 @@ from keras import ops
 
 from kerasperf import backend
 from kerasperf.runtime import devices, settings
+from kerasperf.runtime.precision import NARROW
 
 _ISA_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 _ISAS_WITH_BFLOAT16 = ("", "ALL", "DEFAULT", "AVX512_CORE_BF16", "AVX512_CORE_FP16")
@@ -50,6 +51,12 @@ def with_default_paths() -> Iterator[None]:
 
 def tries_attention() -> bool:
     return tries("cudnn_attention") or tries("pallas_attention")
+
+
+def wide(weight: Any) -> Any:
+    """A 16-bit weight as float32. Any other is returned as it is."""
+    is_narrow = keras.backend.standardize_dtype(weight.dtype) in NARROW
+    return ops.cast(weight, "float32") if is_narrow else weight
 
 
 def takes(inputs: Any) -> bool:

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasperf.layers import routes
 from kerasperf.layers.attention import CrossAttention, KeysAndValues, SelfAttention
 from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.matmul import project, score_rows
@@ -36,7 +37,7 @@ class TokenTable(keras.layers.Layer):
         """Embeds (batch, length) ids, and adds the signal of `positions`, or else of their own."""
         width = self.table.shape[1]
         # Rows are taken before any cast, which would make the table's gradient dense.
-        rows = ops.take(self.table, ids, axis=0)
+        rows = routes.wide(ops.take(self.table, ids, axis=0))
         scale = ops.cast(ops.not_equal(ids, 0), "float32")[..., None] * width**0.5
         steps = ops.arange(ops.shape(ids)[1], dtype="int32") + first_position
         rates = (1e4 ** -np.linspace(0, 1, width // 2)).astype("float32")

@@ -24,7 +24,7 @@ class LayerNorm(keras.layers.Layer):
 
 
 def normalize_last_axis(inputs: Any, gamma: Any, beta: Any, epsilon: float) -> Any:
-    gamma, beta = ops.reshape(gamma, (1, -1)), ops.reshape(beta, (1, -1))
+    gamma, beta = (ops.reshape(routes.wide(weight), (1, -1)) for weight in (gamma, beta))
     if routes.tries("layer_norm"):
         from kerasperf.layers.gpu.normalization import layer_norm
 

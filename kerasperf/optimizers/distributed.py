@@ -1,5 +1,6 @@
 """`kp.DistributedOptimizer`: loss scaling, accumulation and the exchange around any optimizer."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from kerasperf.distribute.replicas import name_of
 from kerasperf.optimizers.batch.step import Step, is_probing
 from kerasperf.optimizers.binding import computes_in_float16, step_of
 from kerasperf.optimizers.inner import plain, settings_with
+from kerasperf.optimizers.masters.averages import rounding_averages
+from kerasperf.optimizers.masters.masters import float32_slots
+from kerasperf.optimizers.masters.moving_statistics import widen_statistics
 from kerasperf.optimizers.saving import compile_config
 from kerasperf.optimizers.saving.storable import OPTIONS as OPTIONS, Storable
 from kerasperf.optimizers.update import scalers
@@ -23,10 +27,12 @@ from kerasperf.optimizers.update.state import State
 from kerasperf.optimizers.update.update import Update
 from kerasperf.runtime.errors import InputError, check_choice, check_count
 from kerasperf.runtime.notices import notice
-from kerasperf.runtime.precision import low_precision_weights_reason
 
 _as_written = backend.tensors.as_written
-_WATCHED = (*SETTINGS, "accumulation_steps", "gradient_accumulation_steps", "loss_scale_factor")
+_WATCHED = (
+    *(*SETTINGS, "accumulation_steps", "shard_optimizer"),
+    *("gradient_accumulation_steps", "loss_scale_factor"),
+)
 
 
 # A subclass of Keras's loss scaler, since `compile` would wrap anything else in a second one.
@@ -36,7 +42,8 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
 
     An update scales the loss, accumulates, densifies, averages over the workers, unscales, makes
     one finite decision for the whole job, and then lets `optimizer` clip and apply. An update
-    that is not finite is skipped whole: weights, slots, schedule and EMA stay as they were.
+    that is not finite is skipped whole: weights, slots, schedule and EMA stay as they were. A
+    16-bit weight is updated through a float32 master copy, with float32 slots.
 
         model.compile(kp.DistributedOptimizer(keras.optimizers.Adam(1e-3)), loss="mse")
 
@@ -49,6 +56,8 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
             moves fewer bytes. The result is the same.
         compression: "float16" halves the bytes exchanged.
         accumulation_steps: The micro-batches in one update.
+        shard_optimizer: With True, each worker of a job keeps and updates only its share of the
+            optimizer's state. With "auto", they do so if memory is short.
         min_loss_scale: The floor of a changing scale; 2**-24 by default.
         max_loss_scale: Its ceiling; by default 2**24, and 2**14 for "logmax".
         max_consecutive_skips: This many skipped updates in a row raise
@@ -65,6 +74,7 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
         compression: str | None = None,
         accumulation_steps: int = 1,
         *,
+        shard_optimizer: bool | str = "auto",
         min_loss_scale: float | None = None,
         max_loss_scale: float | None = None,
         max_consecutive_skips: int = 50,
@@ -75,6 +85,7 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
         check_choice("sparse", sparse, ROUTES)
         check_choice("compression", compression, COMPRESSIONS)
         check_count("accumulation_steps", accumulation_steps)
+        _check_sharding(shard_optimizer)
         inner, theirs = _unwrap(optimizer)
         loss_scale, accumulation_steps = settings_with(inner, loss_scale, int(accumulation_steps))
         goes_on = theirs is not None and theirs.built and initial_scale is None
@@ -98,7 +109,7 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
         self._driver = Driver(self._update, self._state, scaler)
         self._bound = lambda: None
         own = {"sparse": sparse, "compression": compression, **scaler.settings}
-        self._forward(**own, accumulation_steps=accumulation_steps)
+        self._forward(**own, accumulation_steps=accumulation_steps, shard_optimizer=shard_optimizer)
         if goes_on:
             scale = StockScale(int(theirs.step_counter), float(theirs.dynamic_scale))
             scaler.take_over(self._state, scale)
@@ -118,6 +129,10 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
             check_count(name, value)
             if self.built:
                 raise InputError("Accumulation cannot change once the optimizer is built.")
+        elif is_change and name == "shard_optimizer":
+            _check_sharding(value)
+            if self.built:
+                raise InputError("`shard_optimizer` cannot change once the optimizer is built.")
         elif is_change and name == "gradient_accumulation_steps":
             self.accumulation_steps = value or 1
         elif is_change:
@@ -158,7 +173,12 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
 
     def bind(self, model: keras.Model) -> None:
         super().bind(model)
+        widen_statistics(model)
         self._driver.bind(model)
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        with rounding_averages(self.inner_optimizer):
+            super().finalize_variable_values(var_list)
 
     def exchange_report(self) -> dict[str, Any] | None:
         """What this worker's exchanges have cost, or None if there has been none.
@@ -191,8 +211,14 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
         if self._scales is None and (step := step_of(self)) and computes_in_float16(step):
             self._scales = True
         self._state.build(variables, accumulates=self.accumulation_steps > 1)
-        with plain(self.inner_optimizer):
-            self._build_both(variables)
+        inner, shards = self.inner_optimizer, self._update.shards
+        # Cutting reads the slots, so none may be left for a trace to create.
+        cuts = shards.are_in_use and all(map(backend.tensors.has_value, variables))
+        with backend.tensors.untraced() if cuts else contextlib.nullcontext():
+            with plain(inner), float32_slots(inner, variables):
+                self._build_both(variables)
+            if cuts:
+                shards.cut(are_alike=False)
 
     def stateless_apply(
         self,
@@ -276,17 +302,16 @@ def counters_of(optimizer: DistributedOptimizer) -> tuple[State, bool]:
 def check_trainable(variables: Iterable[Variable]) -> None:
     """Refuses weights that cannot be trained safely."""
     for variable in variables:
-        dtype = keras.backend.standardize_dtype(variable.dtype)
-        if dtype in ("float16", "bfloat16"):
-            raise InputError(
-                f"The weight `{name_of(variable)}` is kept in {dtype}. "
-                + low_precision_weights_reason(dtype)
-            )
         if getattr(variable, "overwrite_with_gradient", False):
             raise InputError(
                 f"`{name_of(variable)}` is overwritten by its gradient, as in float8 training. "
                 "DistributedOptimizer cannot average or unscale such a variable."
             )
+
+
+def _check_sharding(value: object) -> None:
+    if not isinstance(value, bool) and value != "auto":
+        raise InputError(f'`shard_optimizer` must be "auto", True or False. Received: {value!r}.')
 
 
 def _unwrap(optimizer: Optimizer | str) -> tuple[Optimizer, Any]:

@@ -25,10 +25,10 @@ class WithL2(Wrapper):
 
     def _pass_on(self, gradients: list[Any], variables: list[Any]) -> None:
         pairs = zip(gradients, variables, strict=True)
-        summed = [None if g is None else self._with_penalty(g, v) for g, v in pairs]
+        summed = [None if g is None else self.with_penalty(g, v) for g, v in pairs]
         self.inner_optimizer.apply(summed, variables)
 
-    def _with_penalty(self, gradient: Any, variable: Any) -> Any:
+    def with_penalty(self, gradient: Any, variable: Any) -> Any:
         if re.search(self.exclude, variable.path):
             # In a `tf.cond`, Keras refuses a mix of the branch's tensors and those from outside.
             return keras.ops.copy(gradient)

@@ -45,7 +45,8 @@ def init(
         import keras
 
     Args:
-        precision: The Keras dtype policy: "mixed_float16", "mixed_bfloat16" or "float32".
+        precision: The Keras dtype policy: "mixed_float16", "mixed_bfloat16" or "float32"; or
+            "float16" or "bfloat16", which keep the weights in 16 bits too.
         engine: What joins the ranks of a job: "horovod" or "tensorflow" on TensorFlow, "jax" on
             JAX, or "auto" for the one that suits the backend and the launcher. "single" leaves
             each rank to work alone.
@@ -118,9 +119,12 @@ def init(
 
     chosen = start(chosen)
     notice_if_emulated(precision, chosen.device)
-    from kerasperf.training import gate  # only now, since it imports Keras
+    # Only now, since they import Keras.
+    from kerasperf.optimizers.masters.moving_statistics import build_statistics_wide
+    from kerasperf.training import gate
 
     gate.install()
+    build_statistics_wide()
     if chosen.onednn is not False and not chosen.device.is_gpu:
         from kerasperf.layers.cpu import stock_convolutions
 

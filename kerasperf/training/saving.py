@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 
 from kerasperf.optimizers.distributed import check_trainable
+from kerasperf.optimizers.masters.moving_statistics import build_statistics_wide
 from kerasperf.optimizers.saving.compile_config import wrapping_plain
 from kerasperf.runtime.errors import InputError
 from kerasperf.training.adapting import adapt
@@ -51,6 +52,7 @@ def load_model(
     for package, modules in REGISTERING.items():
         for module in modules:
             importlib.import_module(f"{package}.{module}")
+    build_statistics_wide()
     with wrapping_plain(_can_be_trained):
         model = keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=True)
     if model.compiled:
@@ -59,7 +61,7 @@ def load_model(
 
 
 def _can_be_trained(model: keras.Model) -> bool:
-    """One that cannot, such as one with float16 weights, still opens, with its plain optimizer."""
+    """One that cannot, such as one with float8 weights, still opens, with its plain optimizer."""
     try:
         check_trainable(model.trainable_weights)
     except InputError:

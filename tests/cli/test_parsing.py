@@ -89,7 +89,7 @@ def test_a_bad_flagfile_is_named_with_its_line(tmp_path, content, message):
         ("train --model=resnet20 --batch-size=3", "Did you mean --batch_size?"),
         ("train --model=resnet20 --forward_only", "a flag of benchmark"),
         ("train --model=resnet20 --epochs=1 --steps=1", "one of --epochs and --steps"),
-        ("train --model=resnet20 --precision=float16", "mixed_float16"),
+        ("train --model=resnet20 --precision=float64", "mixed_float16"),
         ("train --model=resnet20 --batch_size=0", "at least 1"),
         ("train --model=resnet20 --learning_rate=nan", "finite"),
         ("train --model=resnet20 --loss_scale=-1", "positive"),

@@ -257,13 +257,6 @@ def test_stock_callbacks_reach_the_inner_optimizer():
     assert train(ours).history == train(theirs).history
 
 
-def test_float16_weights_are_refused_with_the_reason():
-    with pytest.raises(kp.InputError, match=r"first/kernel` is kept in float16.*mixed_float16"):
-        kp.compile(dense_model(dtype="float16"), "sgd", "mse")
-    with pytest.raises(kp.InputError, match="kept in float16"):
-        kp.DistributedOptimizer("sgd").build([keras.Variable(1.0, dtype="float16")])
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -273,6 +266,7 @@ def test_float16_weights_are_refused_with_the_reason():
         ({"sparse": "gathr"}, "Did you mean gather"),
         ({"compression": "int8"}, "`compression` must be"),
         ({"accumulation_steps": 0}, "at least 1"),
+        ({"shard_optimizer": "yes"}, "True or False"),
         ({"min_loss_scale": 8, "max_loss_scale": 2}, "is above"),
     ],
 )

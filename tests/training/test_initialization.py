@@ -64,7 +64,7 @@ def test_a_rank_works_alone_only_when_told_to(as_a_rank):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"precision": "float16"}, 'Use "mixed_float16"'),
+        ({"precision": "float64"}, "`precision` must be"),
         ({"engine": "Horovod"}, "Did you mean horovod"),
         ({"timeout": 0}, "`timeout` must be a number of seconds above 0"),
         ({"timeout": float("nan")}, "`timeout` must be"),

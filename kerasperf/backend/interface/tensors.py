@@ -64,6 +64,9 @@ class Tensors(Protocol):
     def outside(self, function: Callable[[Any], Any], arguments: Any, like: Any) -> Any:
         """`function(arguments)`, where it runs collectives. The result is shaped as `like`."""
 
+    def spec(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """Serves as `like`, and takes no memory."""
+
     # Functions of a whole batch
 
     def reduction_of(
@@ -120,6 +123,17 @@ class Tensors(Protocol):
     def written_among(self, variables: Sequence[Variable]) -> list[Variable]:
         """Those that the running step may have assigned to so far."""
 
+    def vacant(self, shape: tuple[int, ...], dtype: str, name: str) -> Variable:
+        """A Keras variable that takes no memory, and has a value only while it is `lent` one."""
+
+    def lent(
+        self, variables: Sequence[Variable], values: Sequence[Tensor]
+    ) -> AbstractContextManager[None]:
+        """Within this, these `vacant` variables work as any other. Not for use under XLA."""
+
+    def same_bits(self, first: Tensor, second: Tensor) -> Tensor:
+        """Where two 16-bit tensors are the same. XLA may drop the rounding before an `equal`."""
+
     def checksums(self, values: Sequence[Tensor]) -> Tensor:
         """A number for each that changes with any of its bits. It need not be ready yet."""
 
@@ -137,8 +151,8 @@ class Tensors(Protocol):
     def rows_looked_up(self, variable: Variable) -> int | None:
         """At most how many rows of its sparse gradient are not zero, if that is known ahead."""
 
-    def dense(self, gradient: Tensor, variable: Variable) -> Tensor:
-        """The gradient with its variable's shape and type, and repeated rows summed."""
+    def dense(self, gradient: Tensor, variable: Variable, dtype: str | None = None) -> Tensor:
+        """The gradient with its variable's shape, repeated rows summed, in its type or `dtype`."""
 
     def squared_norm(self, gradient: Tensor, dtype: str | None = None) -> Tensor:
         """The sum of the squares of the dense gradient, as `dtype`."""

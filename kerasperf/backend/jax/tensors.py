@@ -2,12 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import keras
 
 from kerasperf.backend import internals
 from kerasperf.backend.interface.tensors import Action, Function, Rule, Tensor, Variable
@@ -66,6 +67,10 @@ def traced(function: Function, *, xla: bool = False) -> Function:
 
 def compiled_alike(function: Function) -> Function:
     return traced(function, xla=True)
+
+
+def spec(shape: tuple[int, ...], dtype: str) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def select(condition: Tensor, then: Action, otherwise: Action) -> None:
@@ -158,6 +163,29 @@ def written_among(variables: Sequence[Variable]) -> list[Variable]:
     return []  # a step hands new values back, and assigns to nothing
 
 
+def vacant(shape: tuple[int, ...], dtype: str, name: str) -> Variable:
+    variable = keras.Variable("zeros", (0,), dtype, trainable=False, name=name)
+    variable._shape = shape
+    return variable
+
+
+@contextlib.contextmanager
+def lent(variables: Sequence[Variable], values: Sequence[Tensor]) -> Iterator[None]:
+    """They are no part of the step's state, so only what else was assigned leaves the scope."""
+    with Scope() as scope:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        yield
+    keys = set(map(id, variables))
+    for key, variable in scope.written.items():
+        if key not in keys:
+            variable.assign(scope.get_current_value(variable))
+
+
+def same_bits(first: Tensor, second: Tensor) -> Tensor:
+    return first.view(jnp.uint16) == second.view(jnp.uint16)
+
+
 def checksums(values: Sequence[Tensor]) -> Tensor:
     return snapshot(_checksums(list(values)))
 
@@ -185,8 +213,8 @@ def came_through_float16(loss: Tensor) -> bool | None:
     return None
 
 
-def dense(gradient: Tensor, variable: Variable) -> Tensor:
-    return jnp.asarray(gradient, variable.dtype)
+def dense(gradient: Tensor, variable: Variable, dtype: str | None = None) -> Tensor:
+    return jnp.asarray(gradient, dtype or variable.dtype)
 
 
 def squared_norm(gradient: Tensor, dtype: str | None = None) -> Tensor:

@@ -74,6 +74,10 @@ def outside(function: Callable[[Any], Any], arguments: Any, like: Any) -> Any:
     return function(arguments)  # collectives are ops like any other
 
 
+def spec(shape: tuple[int, ...], dtype: str) -> Any:
+    return tf.TensorSpec(shape, dtype)
+
+
 def select(condition: Tensor, then: Action, otherwise: Action) -> None:
     tf.cond(condition, then, otherwise)
 
@@ -117,8 +121,30 @@ def written_among(variables: Sequence[Variable]) -> list[Variable]:
     return [variable for variable in variables if id(own_variable(variable).handle) in written]
 
 
+def vacant(shape: tuple[int, ...], dtype: str, name: str) -> Variable:
+    def of_any_length(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        start = tf.zeros((0, *shape[1:]), dtype)
+        return create(**{**options, "initial_value": start, "shape": [None, *shape[1:]]})
+
+    with tf.init_scope(), tf.variable_creator_scope(of_any_length):
+        return keras.Variable("zeros", shape, dtype, trainable=False, name=name)
+
+
+@contextlib.contextmanager
+def lent(variables: Sequence[Variable], values: Sequence[Tensor]) -> Iterator[None]:
+    for variable, value in zip(variables, values, strict=True):
+        variable.value.assign(value)
+    yield
+    for variable in variables:
+        variable.value.assign(tf.zeros((0, *variable.shape[1:]), variable.dtype))
+
+
+def same_bits(first: Tensor, second: Tensor) -> Tensor:
+    return tf.equal(tf.bitcast(first, tf.int16), tf.bitcast(second, tf.int16))
+
+
 def checksums(values: Sequence[Tensor]) -> Tensor:
-    return np.array([zlib.crc32(np.ascontiguousarray(value).data) for value in values])
+    return np.array([zlib.crc32(np.ascontiguousarray(v).view(np.uint8).data) for v in values])
 
 
 def snapshot(value: Tensor) -> Tensor:
@@ -139,11 +165,13 @@ def rows_looked_up(variable: Variable) -> int | None:
     return None  # the exchange counts them as it runs
 
 
-def dense(gradient: Tensor, variable: Variable) -> Tensor:
+def dense(gradient: Tensor, variable: Variable, dtype: str | None = None) -> Tensor:
+    dtype = dtype or variable.dtype
     if isinstance(gradient, tf.IndexedSlices):
-        rows = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, variable.shape[0])
+        values = tf.cast(gradient.values, dtype)
+        rows = tf.math.unsorted_segment_sum(values, gradient.indices, variable.shape[0])
         gradient = tf.ensure_shape(rows, variable.shape)
-    return tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
+    return tf.cast(tf.convert_to_tensor(gradient), dtype)
 
 
 def squared_norm(gradient: Tensor, dtype: str | None = None) -> Tensor:

@@ -17,8 +17,9 @@ from kerasperf import backend
 from kerasperf.backend import layer_state
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.callbacks.checkpoint.fit_loop import attributes_of, inner_layers, trained_by
-from kerasperf.optimizers.distributed import DistributedOptimizer, counters_of
+from kerasperf.optimizers.distributed import DistributedOptimizer, counters_of, driver_of
 from kerasperf.optimizers.inner import Optimizer
+from kerasperf.optimizers.update.driver import Driver
 
 Named = dict[str, Variable]
 _NUMBER = re.compile(r"_(\d+)(?=_|$)")
@@ -76,6 +77,12 @@ def optimizers_of(owner: object) -> Iterator[tuple[str, Optimizer]]:
                 path = f"{attribute}[{place}]" if is_list else attribute
                 yield path, member
                 yield from ((f"{path}/{inner}", one) for inner, one in optimizers_of(member))
+
+
+def drivers_of(model: keras.Model) -> list[Driver]:
+    """The inner workings of the model's `DistributedOptimizer`s."""
+    found = optimizers_of(model)
+    return [driver_of(one) for _, one in found if isinstance(one, DistributedOptimizer)]
 
 
 def stateful_layers_of(model: keras.Model) -> dict[str, keras.Layer]:
@@ -164,6 +171,7 @@ def _optimizer_paths(
     lists = attributes_of(optimizer)
     if isinstance(optimizer, DistributedOptimizer):
         lists["sums"] = [v for v in rest.values() if re.fullmatch(r"sum_\d+", v.name)]
+        lists["masters"] = counters_of(optimizer)[0].masters
     for attribute, slots in sorted(lists.items()):
         if isinstance(slots, list | tuple) and len(slots) == len(trained):
             for path, slot in zip(trained, slots, strict=True):

@@ -12,12 +12,10 @@ from kerasperf.backend.interface.steps import Batch
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.callbacks.checkpoint import state
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles, Manifest
-from kerasperf.callbacks.checkpoint.paths import optimizers_of, stateful_layers_of, variables_of
+from kerasperf.callbacks.checkpoint.paths import drivers_of, stateful_layers_of, variables_of
 from kerasperf.callbacks.checkpoint.ranks import Arrays, hand_out
 from kerasperf.distribute import job, replicas
 from kerasperf.distribute.agreement import from_first
-from kerasperf.optimizers.distributed import DistributedOptimizer, driver_of
-from kerasperf.optimizers.update.driver import Driver
 
 Values = list[tuple[Variable, np.ndarray]]
 
@@ -25,7 +23,7 @@ Values = list[tuple[Variable, np.ndarray]]
 def has_open_window(model: keras.Model) -> bool:
     """Whether gradients have been accumulated that no update has used yet."""
     Adapter.of(model).sync()
-    return any(driver.has_open_window() for driver in _drivers_of(model))
+    return any(driver.has_open_window() for driver in drivers_of(model))
 
 
 def restore_weights(model: keras.Model, files: CheckpointFiles, manifest: Manifest) -> None:
@@ -66,6 +64,7 @@ def restore(
     backend.steps.train(model, batches)
     groups = variables_of(model)
     arrays = state.migrated(arrays, manifest["format"], groups)
+    arrays = state.with_own_shards(model, groups["optimizers"], arrays)
     is_new_rank = not same_job and job.rank() > 0
     if is_new_rank or state.misfit("metrics", groups["metrics"], arrays):
         del groups["metrics"]  # they decide no step, and the open epoch's then start anew
@@ -76,7 +75,7 @@ def restore(
         replicas.separate_seeds(model)
     else:
         state.restore_generators(own, arrays)
-    for driver in _drivers_of(model):
+    for driver in drivers_of(model):
         driver.resume(keep_window=same_job)
     state.restore_callbacks(callbacks, own, arrays, groups["weights"])
     rates = [v for v in groups["optimizers"].values() if v.name == "learning_rate"]
@@ -102,9 +101,3 @@ def read_arrays(files: CheckpointFiles, manifest: Manifest) -> Arrays:
     from_first(lambda: stored.update(files.arrays(manifest["file"])))
     same_job = manifest["position"]["workers"] == job.size()
     return hand_out(stored, manifest["arrays"], to_each_its_own=same_job)
-
-
-def _drivers_of(model: keras.Model) -> list[Driver]:
-    """The inner workings of the model's `DistributedOptimizer`s."""
-    found = optimizers_of(model)
-    return [driver_of(one) for _, one in found if isinstance(one, DistributedOptimizer)]

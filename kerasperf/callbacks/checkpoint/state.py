@@ -12,7 +12,8 @@ from kerasperf.backend import layer_state
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.backend.internals import global_seed
 from kerasperf.callbacks.checkpoint.fit_loop import REMEMBERED, has_global_seed
-from kerasperf.callbacks.checkpoint.paths import Named, stateful_layers_of, variables_of
+from kerasperf.callbacks.checkpoint.paths import Named, drivers_of, stateful_layers_of, variables_of
+from kerasperf.distribute import job
 from kerasperf.distribute.replicas import name_of
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
@@ -24,11 +25,17 @@ _WHOLE = ("int32", "int64", "uint32")
 
 
 def capture(model: keras.Model, callbacks: Sequence[Any]) -> tuple[dict[str, Any], Arrays]:
-    """This worker's state, as JSON values and arrays. The variables must be current."""
+    """This worker's state, as JSON values and arrays. The variables must be current.
+
+    Rank 0 has the whole of what is sharded, and the others have none of it.
+    """
+    all_shards = [driver.shards for driver in drivers_of(model)]
+    whole = {k: v for one in all_shards for k, v in one.whole(keeps=job.rank() == 0).items()}
     arrays = {
-        f"{group}/{path}": _storable(variable)
+        f"{group}/{path}": _storable(whole.get(id(variable), variable))
         for group, variables in variables_of(model).items()
         for path, variable in variables.items()
+        if id(variable) in whole or not any(variable in shards for shards in all_shards)
     }
     arrays |= {name: layer_state.capture(one) for name, one in stateful_layers_of(model).items()}
     states = {}
@@ -54,6 +61,16 @@ def migrated(arrays: Arrays, version: int, groups: Mapping[str, Named]) -> Array
         for place, path in enumerate(variables)
     }
     return {names.get(name, name): array for name, array in arrays.items()}
+
+
+def with_own_shards(model: keras.Model, optimizers: Named, arrays: Arrays) -> Arrays:
+    """The arrays, with this worker's part in the place of each that it keeps only a shard of."""
+    arrays = dict(arrays)
+    for driver in drivers_of(model):
+        for path, variable in optimizers.items():
+            if (name := f"optimizers/{path}") in arrays:
+                arrays[name] = driver.shards.own_part(variable, arrays[name])
+    return arrays
 
 
 def assign(groups: Mapping[str, Named], arrays: Arrays, where: str) -> None:

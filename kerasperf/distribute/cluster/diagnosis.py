@@ -26,12 +26,16 @@ class Report(NamedTuple):
         completed: How many collectives it has come out of.
         waiting: How many it is in.
         waited: For how many seconds none has begun or ended, if it is in one.
+        asks: The key of the divided arrays that it wants whole, or 0.
+        holds: Whether it has parts of any, which another rank may yet ask for.
     """
 
     state: int
     completed: int
     waiting: int
     waited: int
+    asks: int = 0
+    holds: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

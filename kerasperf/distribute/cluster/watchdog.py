@@ -3,6 +3,7 @@
 One thread exchanges a report with all ranks every second, through the engine. A second thread
 judges, because the first blocks when a rank is frozen. A rank that exits says so in a last
 report, after which there are no more, and any collective that another rank begins is a fault.
+One that holds shards stays until all exit, since another may yet save them.
 """
 
 import atexit
@@ -24,6 +25,7 @@ from kerasperf.distribute.cluster.diagnosis import (
     explain_timeout,
     ranks_in,
 )
+from kerasperf.distribute.cluster.fetching import Fetches
 from kerasperf.distribute.cluster.meeting import Meetings
 from kerasperf.distribute.cluster.rendezvous import name_ranks
 from kerasperf.distribute.cluster.variables import FOLLOW_ON_EXIT_CODE, RANK
@@ -55,6 +57,15 @@ def end_process_later(seconds: float, message: str) -> threading.Timer:
     return timer
 
 
+def _leaving(reports: list[Report]) -> list[int]:
+    """The collectives that each rank has made which may exit now."""
+    made = [reports[rank].completed for rank in ranks_in(State.LEAVING, reports)]
+    if not made or len(made) == len(reports) or not any(report.holds for report in reports):
+        return made
+    is_missed = any(report.completed + report.waiting > min(made) for report in reports)
+    return made if is_missed else []
+
+
 class Watchdog:
     """Watches the job from its construction, which is collective, until the process exits.
 
@@ -76,6 +87,7 @@ class Watchdog:
         self._parted = False  # the last reports have been exchanged
         self._told = False  # where this rank is stuck
         self._meetings = Meetings(engine, lambda: self.timeout)
+        self._fetches = Fetches(engine, self._meetings.wake)
         self._released = threading.Event()
         self._pulse_thread = threading.Thread(target=self._pulse, name="kp-pulse", daemon=True)
         self._judge_thread = threading.Thread(target=self._judge, name="kp-judge", daemon=True)
@@ -90,10 +102,12 @@ class Watchdog:
             while pulses_to_leave:
                 self._meetings.pause(_PULSE_SECONDS if self._state == State.RUNNING else 0.0)
                 begun, waiting = self._engine.progress()
-                own = Report(self._state, begun - len(waiting), len(waiting), int(self._waited))
+                calls = begun - len(waiting), len(waiting), int(self._waited)
+                own = Report(self._state, *calls, self._fetches.asks, int(self._fetches.holds))
                 reports = self._reports = self._meetings.pulse(own)
                 self._silence = 0.0
-                leaving = [reports[rank].completed for rank in ranks_in(State.LEAVING, reports)]
+                self._fetches.serve(reports)
+                leaving = _leaving(reports)
                 pulses_to_leave -= bool(leaving)
                 # A rank stays until the others have received all that it sent.
                 delivered = leaving and min(report.completed for report in reports) >= min(leaving)
@@ -107,6 +121,8 @@ class Watchdog:
             end_process(f"the job ends: {error}. All must make the same calls, in one order.")
         except Exception:
             self._lost = not self._parted
+        finally:
+            self._fetches.close()
 
     def _tell_if_stuck(self, own: Report, reports: list[Report]) -> None:
         longest = max(report.waited for report in reports)

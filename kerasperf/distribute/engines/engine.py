@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from kerasperf.runtime.errors import JobError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from kerasperf.distribute.exchange.exchange import Exchange, Slot
 
 Tensor = Any
@@ -35,6 +37,7 @@ class Engine(abc.ABC):
     size: int
     local_rank: int
     local_size: int
+    scatters = False  # whether its exchange takes a `Slot` that is `scattered`
 
     @abc.abstractmethod
     def allreduce(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
@@ -94,6 +97,10 @@ class JobEngine(Engine):
         Raises:
             DifferentCallsError: On all workers at once.
         """
+
+    @abc.abstractmethod
+    def sum_beside(self, words: "np.ndarray") -> "np.ndarray":
+        """Sums an int64 vector over the workers, on the thread that calls `pulse`, and as that."""
 
     @abc.abstractmethod
     def has_caused(self, error: BaseException) -> bool:

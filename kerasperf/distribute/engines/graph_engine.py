@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kerasperf.distribute.engines.engine import JobEngine, Tensor
@@ -57,8 +58,7 @@ class GraphEngine(JobEngine):
         self._mark_of: dict[str, int] = {}
         self._traced = functools.lru_cache(_TRACES_KEPT)(self._trace)
         self._read_marks = _concrete(lambda: tf.stack([mark.value() for mark in self._marks]))
-        row = tf.TensorSpec([None], tf.int64)
-        self._pulse = _concrete(self._share_row, row)
+        self._pulse = _concrete(self._sum_words, tf.TensorSpec([None], tf.int64))
         self._ask = functools.lru_cache(_TRACES_KEPT)(self._trace_poll)
 
     @abc.abstractmethod
@@ -76,6 +76,14 @@ class GraphEngine(JobEngine):
     @abc.abstractmethod
     def _copy_from_first(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
         """Returns rank 0's floating-point tensors, bit for bit."""
+
+    def _scatter(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
+        """An engine that `scatters` sends each row only to the worker that needs it."""
+        return [total[self.rank] for total in self._allreduce(tensors, call)]
+
+    def reduce_scatter(self, matrix: Tensor, name: str) -> Tensor:
+        """The sum over the workers of the row at this one's rank."""
+        return self._run(self._scatter, [matrix], name)[0]
 
     def allreduce(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
         return self._run(self._allreduce, tensors, name)
@@ -107,8 +115,13 @@ class GraphEngine(JobEngine):
         return int(abs(values).sum()), [name for i, name in latest.items() if values[i] > 0]
 
     def pulse(self, row: Sequence[int]) -> list[list[int]]:
+        table = np.zeros((self.size, len(row)), np.int64)
+        table[self.rank] = row
+        return self.sum_beside(table.ravel()).reshape(table.shape).tolist()
+
+    def sum_beside(self, words: np.ndarray) -> np.ndarray:
         with tf.device(HOST):
-            return self._pulse(tf.constant(row, tf.int64)).numpy().tolist()
+            return self._pulse(tf.constant(words)).numpy()
 
     def has_caused(self, error: BaseException) -> bool:
         return type(error).__module__.startswith("tensorflow") and bool(self.progress()[1])
@@ -131,10 +144,8 @@ class GraphEngine(JobEngine):
         place = tf.one_hot(self.rank, self.size, dtype=tf.int64)
         return self._marked(add, [place * own], question)[0]
 
-    def _share_row(self, row: Tensor) -> Tensor:
-        table = tf.pad(row[None], [[self.rank, self.size - self.rank - 1], [0, 0]])
-        call = Call("kerasperf pulse", self._pulse_mark, tf.constant(0))
-        return tf.reshape(self._sum_on_host(tf.reshape(table, [-1]), call), [self.size, -1])
+    def _sum_words(self, words: Tensor) -> Tensor:
+        return self._sum_on_host(words, Call("kerasperf pulse", self._pulse_mark, tf.constant(0)))
 
     @tf.autograph.experimental.do_not_convert
     def _run(self, operation: Operation, values: Sequence[Tensor], name: str) -> list[Tensor]:

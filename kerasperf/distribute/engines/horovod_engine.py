@@ -35,6 +35,7 @@ class HorovodEngine(GraphEngine):
     """Joins the job through Horovod. Horovod matches collectives by the names of their ops."""
 
     name = "horovod"
+    scatters = True
 
     def __init__(self, placement: Placement, timeout: float, *, on_gpu: bool) -> None:
         for variable, value in _DEFAULTS.items():
@@ -116,6 +117,14 @@ class HorovodEngine(GraphEngine):
         call.needed.append(total)
         parts = tf.split(total, tf.stack(sizes), num=len(sizes))
         return [_like(part, tensor) for part, tensor in zip(parts, tensors, strict=False)]
+
+    def _scatter(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
+        """By an all-to-all, so that the rows are added in rank order under every controller."""
+        (matrix,) = tensors
+        name = _op_name(call, "scatter")
+        received = hvd.alltoall(matrix[call.zero :], name=name, ignore_name_scope=True)
+        call.needed.append(received)
+        return [tf.reduce_sum(tf.ensure_shape(received, matrix.shape), 0)]
 
     def _sum_on_host(self, tensor: Tensor, call: Call) -> Tensor:
         return self._sum([tensor], call)[0]

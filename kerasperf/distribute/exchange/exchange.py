@@ -32,6 +32,8 @@ class Slot:
         sparse: Whether it began so.
         as_rows: Whether it may be given as `Rows`, and comes back so. On JAX it must be, with as
             many on every worker.
+        scattered: Whether it has a row for each worker, which gets only that one back. It is
+            dense, and never compressed.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Slot:
     dtype: str
     sparse: bool
     as_rows: bool = False
+    scattered: bool = False
 
     @property
     def size(self) -> int:
@@ -68,7 +71,9 @@ class Exchange(abc.ABC):
         self._route, self._compressed = route, compression is not None
         # The places of the gradients that may travel as rows, and the slots of the others.
         self._tables = [i for i, slot in enumerate(slots) if slot.sparse and route != "dense"]
-        self._dense = {i: slot for i, slot in enumerate(slots) if i not in self._tables}
+        self._scattered = [i for i, slot in enumerate(slots) if slot.scattered]
+        apart = {*self._tables, *self._scattered}
+        self._dense = {i: slot for i, slot in enumerate(slots) if i not in apart}
 
     @abc.abstractmethod
     def __call__(

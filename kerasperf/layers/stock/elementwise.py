@@ -13,7 +13,7 @@ from kerasperf.layers.transformer_norm import normalize_last_axis
 def layer_normalize(layer: keras.layers.LayerNormalization, inputs: Any) -> Any:
     rank = len(inputs.shape)
     is_last = [axis % rank for axis in keras.tree.flatten(layer.axis)] == [rank - 1]
-    is_plain = is_last and not layer.rms_scaling and layer.variable_dtype == "float32"
+    is_plain = is_last and not layer.rms_scaling and layer.variable_dtype != "float64"
     has_route = inputs.shape[-1] is not None and (routes.on_cpu() or routes.tries("layer_norm"))
     if not (is_plain and has_route and routes.is_dense(inputs) and routes.takes(inputs)):
         return keras.layers.LayerNormalization.call(layer, inputs)

@@ -15,8 +15,9 @@ from kerasperf.optimizers.saving import weights_file
 from kerasperf.optimizers.update.loss_scale import SETTINGS, LossScale, StockScale
 from kerasperf.optimizers.update.state import State
 from kerasperf.optimizers.update.update import Update
+from kerasperf.runtime.notices import notice
 
-OPTIONS = (*SETTINGS, "sparse", "compression", "accumulation_steps")
+OPTIONS = (*SETTINGS, "sparse", "compression", "accumulation_steps", "shard_optimizer")
 
 
 class Storable(Forwarding):
@@ -38,20 +39,26 @@ class Storable(Forwarding):
         """Takes the values of its `variables`, or of those that stock Keras would have."""
         inner = self.inner_optimizer
         extra = len(weights) - len(inner.variables)
-        if extra in (0, weights_file.SCALER_VARIABLES):
+        is_stock, shards = extra in (0, weights_file.SCALER_VARIABLES), self._update.shards
+        if is_stock and shards.layout is None:
             inner.set_weights(weights[extra:])
+        else:
+            variables = inner.variables if is_stock else self.variables
+            with shards.loading():
+                for variable, weight in zip(variables, weights[extra * is_stock :], strict=True):
+                    variable.assign(weight)
+        if is_stock:
             self._start_from_stock(StockScale(*weights[2:4]) if extra else None)
-            return
-        for variable, weight in zip(self.variables, weights, strict=True):
-            variable.assign(weight)
 
     def save_own_variables(self, store: Any) -> None:
         scale = self._stock_scale()
         scale = scale if isinstance(scale, StockScale) else None
-        weights_file.save(store, self, innermost(self), self._state, scale)
+        with self._update.shards.saving():
+            weights_file.save(store, self, innermost(self), self._state, scale)
 
     def load_own_variables(self, store: Any) -> None:
-        weights_file.load(store, self, innermost(self), self._state, self._start_from_stock)
+        with self._update.shards.loading():
+            weights_file.load(store, self, innermost(self), self._state, self._start_from_stock)
 
     def get_config(self) -> dict[str, Any]:
         model = self._bound()
@@ -81,5 +88,8 @@ def _save(
     """The legacy format names the optimizer's class, and has no room for ours beside it."""
     if not str(filepath).endswith((".h5", ".hdf5")):
         return run(filepath, *given, **named)
+    if model.optimizer._update.shards.layout is not None:
+        notice(f"{filepath} has no room for a sharded optimizer's state. A .keras file has.")
+        named = {**named, "include_optimizer": False}
     with replaced(model, optimizer=model.optimizer.inner_optimizer):
         return run(filepath, *given, **named)

@@ -44,6 +44,7 @@ class Driver:
     def __init__(self, update: Update, state: State, scaler: LossScale) -> None:
         self._update, self._state = update, state
         self.workers, self.has_open_window = update.workers, update.has_open_window
+        self.shards = update.shards
         self._guard = Guard(state, scaler, update.workers.values_in_rows)
         self._statistics: KeptStatistics | None = None
         self._model: Callable[[], keras.Model | None] = lambda: None
@@ -73,11 +74,34 @@ class Driver:
         with backend.tensors.untraced():
             self._state.cut_into(pieces)
 
+    @property
+    def can_shard(self) -> bool:
+        """Whether `shard` would divide the state. An optimizer may show otherwise once built."""
+        return self.shards.are_possible
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the state is divided among the workers, or will be as it is built."""
+        return self.shards.are_in_use
+
+    def shard(self) -> None:
+        """From now on each worker keeps and updates its share of the optimizer's state.
+
+        All workers call this together, between two steps. The variables must be current, and the
+        step must then be traced anew.
+        """
+        self.shards.ask()
+        with backend.tensors.untraced():
+            self.shards.cut(are_alike=self.workers.started)
+            if self.workers.started:
+                self.shards.start(self.workers.name)
+
     def resume(self, *, keep_window: bool) -> None:
         """Catches up with variables that have been loaded in the middle of a `fit`."""
         if not keep_window:
             self._update.empty_window()
         self._state.forget_rows()
+        self.shards.forget_loaded()
         self._catch_up()
 
     def apply(
@@ -201,7 +225,8 @@ class Driver:
             self._catch_up()
         self._has_checked = False
         may_grow = self._state.sums and not backend.steps.ASSIGNS_IN_PLACE
-        logs = self._with_room(model, run, iterator) if may_grow else run(iterator)
+        step = functools.partial(self._with_room, model, run) if may_grow else run
+        logs = self.shards.around_step(functools.partial(step, iterator), adapter.read)
         if not self._has_checked:
             steps = model.steps_per_execution
             self._guard.check(

@@ -10,7 +10,10 @@ from keras import ops
 from kerasperf import backend
 from kerasperf.backend.interface.rows import Touched
 from kerasperf.backend.interface.tensors import Tensor, Variable
+from kerasperf.optimizers.masters.masters import add_master, is_narrow, update_dtype
 from kerasperf.optimizers.update.scalers import MEMORY_SIZE
+
+_MASTER = "master_"
 
 
 class State:
@@ -27,6 +30,7 @@ class State:
         groups: The same pair for each group of losses that counts by an amount of its own.
         touched: For a table among the `sums`, by its place, the rows that are not zero.
         trained: The model's variables that the optimizer was built for.
+        masters: For each of those that has 16 bits its float32 copy, and else None.
         pieces: Into how many a memory plan cuts each micro-batch. They are summed in the window.
         piece: If there are several, how many of this micro-batch's have come.
         scratch: The variables that serve only the pieces. They are zero between two micro-batches,
@@ -49,6 +53,7 @@ class State:
         self.groups: list[tuple[Variable, list[Variable]]] = []
         self.touched: dict[int, Touched] = {}
         self.trained: list[Variable] = []
+        self.masters: list[Variable | None] = []
         self._places: dict[int, int] = {}
         self.pieces, self._accumulates = 1, False
         self.piece: Variable = None
@@ -58,6 +63,7 @@ class State:
         self.trained = list(variables)
         self._places = {backend.tensors.key_of(v): place for place, v in enumerate(variables)}
         self._accumulates = accumulates
+        self.masters = [add_master(self._optimizer, v) if is_narrow(v) else None for v in variables]
         self.cut_into(self.pieces)
 
     def cut_into(self, pieces: int) -> None:
@@ -65,7 +71,7 @@ class State:
         self.pieces = pieces
         if not self.sums and (self._accumulates or pieces > 1):
             for place, variable in enumerate(self.trained):
-                dtype = keras.backend.standardize_dtype(variable.dtype)
+                dtype = update_dtype(variable)
                 self.sums.append(self._add_sum(f"sum_{place}", dtype, tuple(variable.shape)))
         if pieces > 1 and self.piece is None:
             self.piece = self._add_scratch("piece", "int", ())
@@ -94,6 +100,10 @@ class State:
             ]
             self.groups.append((self._add_sum(f"group_{group}_weight", "float32", ()), sums))
 
+    def has(self, variable: Variable) -> bool:
+        """Whether it is among `trained`."""
+        return backend.tensors.key_of(variable) in self._places
+
     def place_of(self, variable: Variable) -> int:
         """Where `variable` stands among `trained`."""
         if (key := backend.tensors.key_of(variable)) not in self._places:
@@ -104,11 +114,14 @@ class State:
         return self._places[key]
 
     def save(self, store: Any) -> None:
-        for name, variable in self._stored.items():
+        for name, variable in (self._stored | self._named_masters()).items():
             store[name] = variable.numpy()
 
     def load(self, store: Any) -> None:
-        stored = set(store.keys())
+        stored = {name for name in list(store.keys()) if not name.startswith(_MASTER)}
+        for name, master in self._named_masters().items():
+            if name in store.keys():  # noqa: SIM118  (it is no dict)
+                master.assign(store[name])
         while self._accumulates and f"group_{len(self.groups)}_weight" in stored:
             self.grow(len(self.groups) + 1)
         if stored != set(self._stored):
@@ -126,6 +139,9 @@ class State:
         """Is called when the `sums` have been assigned to."""
         for rows in self.touched.values():
             rows.forget()
+
+    def _named_masters(self) -> dict[str, Variable]:
+        return {f"{_MASTER}{place}": m for place, m in enumerate(self.masters) if m is not None}
 
     def _add_sum(self, name: str, dtype: str, shape: tuple[int, ...]) -> Variable:
         return (self._add if self._accumulates else self._add_scratch)(name, dtype, shape)

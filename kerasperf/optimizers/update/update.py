@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING
 from keras import ops
 
 from kerasperf import backend
-from kerasperf.backend.interface.tensors import Rows, Tensor, Variable
+from kerasperf.backend.interface.tensors import Action, Rows, Tensor, Variable
 from kerasperf.distribute import job
 from kerasperf.optimizers.batch.part import totals
 from kerasperf.optimizers.inner import innermost, mark_sparse, plain
+from kerasperf.optimizers.masters.masters import apply_to_masters, is_narrow, update_dtype
+from kerasperf.optimizers.shards.shards import Shards
+from kerasperf.optimizers.shards.step import ShardedStep
 from kerasperf.optimizers.update.gradients import Gradients
 from kerasperf.optimizers.update.loss_scale import LossScale
 from kerasperf.optimizers.update.row_counts import with_settled_rows
 from kerasperf.optimizers.update.rows import apply_rows, globally_clipped, takes_rows
+from kerasperf.optimizers.update.scalers import LogMax
 from kerasperf.optimizers.update.state import State
 from kerasperf.optimizers.update.workers import Workers
+from kerasperf.runtime.errors import JobError
 
 if TYPE_CHECKING:
     from kerasperf.optimizers.distributed import DistributedOptimizer
@@ -29,7 +34,8 @@ class Update:
 
     def __init__(self, optimizer: "DistributedOptimizer", state: State, scaler: LossScale) -> None:
         self._optimizer, self._state, self._scaler = optimizer, state, scaler
-        self.workers = Workers(optimizer, state)
+        self.shards = Shards(optimizer, state)
+        self.workers = Workers(optimizer, state, self.shards)
         self._most_rows: dict[int, int | None] = {}  # of each sparse gradient, in a micro-batch
         self._accumulated: set[int] = set()
         self._micro_steps = self._piece = 0  # the host's counts of the state's
@@ -44,6 +50,11 @@ class Update:
         scaled: bool,
     ) -> Gradients:
         """Takes the gradients of a micro-batch, as the backend gave them."""
+        if self.shards.layout is not None and job.size() == 1:
+            raise JobError(
+                "This optimizer's state is divided among the workers, so one cannot train alone. "
+                "Load or compile the model within kp.alone(), or give shard_optimizer=False."
+            )
         places = tuple(self._state.place_of(variable) for variable in variables)
         sparse, dense, indices = backend.tensors.are_sparse(offered, variables), {}, {}
         for place, gradient, variable, is_sparse in zip(
@@ -55,7 +66,7 @@ class Update:
             if is_sparse and self._keeps_rows(variable):
                 indices[place], dense[place] = backend.rows.of(gradient, variable)
             elif gradient is not None:
-                dense[place] = backend.tensors.dense(gradient, variable)
+                dense[place] = backend.tensors.dense(gradient, variable, update_dtype(variable))
         if not dense and job.size() == 1:
             raise ValueError("No gradients provided for any variable.")
         return Gradients(dense, shares, places, scaled, indices=indices)
@@ -63,9 +74,9 @@ class Update:
     def takes_rows(self, variable: Variable) -> bool:
         """Whether a sparse gradient of it is applied as rows. All workers say the same."""
         is_sent_whole = job.size() > 1 and self._optimizer.sparse == "dense"
-        if is_sent_whole or self._state.pieces > 1:
+        if is_sent_whole or self._state.pieces > 1 or is_narrow(variable):
             return False
-        return takes_rows(self._optimizer.inner_optimizer, variable)
+        return takes_rows(self._optimizer.inner_optimizer, variable) and not self.shards.are_in_use
 
     def _keeps_rows(self, variable: Variable) -> bool:
         if job.size() == 1 and self._state.sums and backend.tensors.is_compiling():
@@ -241,6 +252,9 @@ class Update:
             factor = ops.divide_no_nan(*shares) / scale
             dense = {place: g * ops.cast(factor, g.dtype) for place, g in dense.items()}
         lazy = [self._state.trained[place] for place in sorted(sparse)]
+        if self.shards.layout is not None:
+            self._apply_to_shards(dense, lazy, scaled=gradients.scaled)
+            return
         mark_sparse(self._optimizer.inner_optimizer, lazy)
 
         def apply(dense: dict[int, Tensor]) -> None:
@@ -264,11 +278,48 @@ class Update:
         whole = [place for place in gradients.places if place not in gradients.indices]
 
         def apply() -> None:
-            if any(place in clipped for place in whole):
-                with backend.tensors.fused_steps(innermost(inner)):
-                    inner.apply(list(map(clipped.get, whole)), [state.trained[p] for p in whole])
-            else:
+            if not any(place in clipped for place in whole):
                 inner.iterations.assign_add(1)
+                return
+            given, weights = list(map(clipped.get, whole)), [state.trained[p] for p in whole]
+            with backend.tensors.fused_steps(innermost(inner)):
+                if any(master is not None for master in state.masters):
+                    apply_to_masters(inner, given, weights, [state.masters[p] for p in whole])
+                else:
+                    inner.apply(given, weights)
+
+        clipping = globally_clipped(inner, dense, ops.sum(squares))
+        with plain(inner), clipping if gradients.indices else nullcontext(dense) as clipped:
+            for place, indices in gradients.indices.items():
+                apply_rows(inner, state.trained[place], Rows(indices, clipped[place]), finite)
+            self._decide(places, squares, apply)
+        if gradients.scaled:
+            self._scaler.advance(state, ops.sum(squares), list(dense.values()))
+
+    def _apply_to_shards(
+        self, parts: dict[int, Tensor], lazy: Sequence[Variable], *, scaled: bool
+    ) -> None:
+        """`_apply_if_finite`, for this worker's `parts` of the gradients. Some are None."""
+        inner, shards, places = self._optimizer.inner_optimizer, self.shards, sorted(parts)
+        assert shards.layout is not None
+        name = f"{self.workers.name}.shards"
+        step = ShardedStep(inner, self._state, shards.layout, shards.stand_ins, places, name)
+        with plain(inner):
+            squares, peaks = step.run(
+                {place: part for place, part in parts.items() if part is not None},
+                lazy,
+                functools.partial(self._decide, places),
+                needs_peaks=scaled and isinstance(self._scaler.rule, LogMax),
+            )
+        if scaled:
+            self._scaler.advance(self._state, ops.sum(squares), [peaks])
+
+    def _decide(self, places: Sequence[int], squares: Tensor, apply: Action) -> None:
+        """Applies or skips the update, by the squared norms of the gradients at `places`."""
+        state = self._state
+
+        def go_on() -> None:
+            apply()
             state.skipped_in_a_row.assign(0)
 
         def skip() -> None:
@@ -278,10 +329,4 @@ class Update:
             state.skipped.assign_add(1)
             state.skipped_in_a_row.assign_add(1)
 
-        clipping = globally_clipped(inner, dense, ops.sum(squares))
-        with plain(inner), clipping if gradients.indices else nullcontext(dense) as clipped:
-            for place, indices in gradients.indices.items():
-                apply_rows(inner, state.trained[place], Rows(indices, clipped[place]), finite)
-            backend.tensors.select(finite, apply, skip)
-        if gradients.scaled:
-            self._scaler.advance(state, ops.sum(squares), list(dense.values()))
+        backend.tensors.select(ops.isfinite(ops.sum(squares)), go_on, skip)

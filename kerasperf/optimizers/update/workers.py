@@ -15,11 +15,15 @@ from kerasperf.backend.internals import layers_of
 from kerasperf.distribute import job, replicas
 from kerasperf.distribute.exchange.exchange import Exchange, Slot
 from kerasperf.distribute.saves import make_saves_atomic
+from kerasperf.optimizers.masters.masters import update_dtype
+from kerasperf.optimizers.shards.layout import Layout
+from kerasperf.optimizers.shards.shards import Shards
 from kerasperf.optimizers.update.state import State
 from kerasperf.runtime.errors import JobError
 
 _numbers = itertools.count()
 _ABSENT, _DENSE, _SPARSE = range(3)
+_MOST_PADDED = 1.5  # beyond this, workers' parts that are unequal are better all-reduced
 
 
 class Workers:
@@ -29,8 +33,8 @@ class Workers:
     step and for the first trace, but not for a later trace, which one short batch can cause.
     """
 
-    def __init__(self, optimizer: Any, state: State) -> None:
-        self._optimizer, self._state = optimizer, state
+    def __init__(self, optimizer: Any, state: State, shards: Shards) -> None:
+        self._optimizer, self._state, self._shards = optimizer, state, shards
         self._name: str | None = None
         self._kinds: dict[tuple[int, ...], list[int]] = {}
         self._exchanges: dict[Any, Exchange] = {}
@@ -62,7 +66,12 @@ class Workers:
                 k: v for k, v in settings.items() if not k.endswith(".config.learning_rate")
             }
         job.require_same("optimizers", settings)
-        replicas.copy_from_first([*weights, *self._state.shared, *inner.variables], model)
+        self._shards.cut(are_alike=False)
+        masters = [master for master in self._state.masters if master is not None]
+        whole = [v for v in [*masters, *inner.variables] if v not in self._shards]
+        replicas.copy_from_first([*weights, *self._state.shared, *whole], model)
+        if self._shards.layout is not None:
+            self._shards.start(self.name)
         if model is not None and not self.started:
             replicas.separate_seeds(model)
             make_saves_atomic(model)
@@ -85,13 +94,20 @@ class Workers:
 
         Returns:
             The averages of those that any worker has, and the places that are sparse on any. Of
-            those, the ones in `as_rows` come as `Rows`.
+            those, the ones in `as_rows` come as `Rows`. With shards, each is only this worker's
+            part, or None.
         """
         kinds = self._agree(tuple(places), gradients, sparse)
         present = {place: kind for place, kind in kinds.items() if kind != _ABSENT}
         slots = {
             place: self._slot(place, kind, place in as_rows) for place, kind in present.items()
         }
+        sparse = {place for place, slot in slots.items() if slot.sparse}
+        complete = {
+            p: gradients[p] if p in gradients else _zeros(slot) for p, slot in slots.items()
+        }
+        layout = self._shards.layout
+        groups = self._scatter(layout, slots, complete) if layout else {}
         key = (*slots.items(), in_waves)
         if key not in self._exchanges:
             self._exchanges[key] = job.engine().exchange(
@@ -101,13 +117,18 @@ class Workers:
                 self._optimizer.compression,
                 in_waves=in_waves,
             )
-        complete = [gradients[p] if p in gradients else _zeros(slot) for p, slot in slots.items()]
 
         def lookups() -> dict[int, int | None]:
             return {i: most_rows(place) for i, place in enumerate(slots) if slots[place].sparse}
 
-        averages = dict(zip(slots, self._exchanges[key](complete, *factors, lookups), strict=True))
-        return averages, {place for place, slot in slots.items() if slot.sparse}
+        found = self._exchanges[key](list(complete.values()), *factors, lookups)
+        averages = dict(zip(slots, found, strict=True))
+        if layout is None:
+            return averages, sparse
+        parts = {p: layout.take(whole, p) for p, whole in averages.items() if p in layout.own}
+        for number, members in groups.items():
+            parts |= layout.from_own_row(averages[number], members)
+        return {place: parts.get(place) for place in present}, sparse
 
     def sparse_among(
         self, places: Sequence[int], present: Container[int], sparse: Container[int]
@@ -133,10 +154,34 @@ class Workers:
                 routes[name] = {k: n + routes.get(name, {}).get(k, 0) for k, n in counts.items()}
         return {**{key: sum(r[key] for r in reports) for key in reports[0]}, "routes": routes}
 
+    def _scatter(
+        self, layout: Layout, slots: dict[int, Slot], gradients: dict[int, Tensor]
+    ) -> dict[int, list[int]]:
+        """Puts one matrix, with a row for each worker, in the place of a type's dense gradients.
+
+        Returns:
+            The places in each matrix, under the negative number that it has in both dicts.
+        """
+        groups: dict[int, list[int]] = {}
+        if not job.engine().scatters or self._optimizer.compression:
+            return groups
+        for dtype in sorted({slot.dtype for slot in slots.values()}):
+            places = [p for p, slot in slots.items() if slot.dtype == dtype and not slot.sparse]
+            loads = layout.loads(places)
+            if 0 < len(loads) * max(loads) <= _MOST_PADDED * sum(loads):
+                groups[number := -1 - len(groups)] = places
+                matrix = layout.by_worker({place: gradients.pop(place) for place in places}, dtype)
+                for place in places:
+                    del slots[place]
+                shape = len(loads), max(loads)
+                slots[number] = Slot("shards", shape, dtype, sparse=False, scattered=True)
+                gradients[number] = matrix
+        return groups
+
     def _slot(self, place: int, kind: int, as_rows: bool) -> Slot:
         variable, is_sparse = self._state.trained[place], kind == _SPARSE
-        name, (shape, dtype) = replicas.name_of(variable), replicas.spec_of(variable)
-        return Slot(name, shape, dtype, is_sparse, is_sparse and as_rows)
+        name, shape = replicas.name_of(variable), tuple(variable.shape)
+        return Slot(name, shape, update_dtype(variable), is_sparse, is_sparse and as_rows)
 
     def _agree(
         self, places: tuple[int, ...], present: Container[int], sparse: Container[int]
@@ -180,7 +225,7 @@ def _settings_of(optimizer: Any) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"):
             return _flatten(optimizer.get_config())
     except (NotImplementedError, TypeError, ValueError):  # a schedule that has no config
-        options = ("loss_scale", "sparse", "compression", "accumulation_steps")
+        options = ("loss_scale", "sparse", "compression", "accumulation_steps", "shard_optimizer")
         return {option: getattr(optimizer, option) for option in options}
 
 

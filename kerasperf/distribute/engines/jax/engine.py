@@ -33,6 +33,7 @@ class JaxEngine(JobEngine):
     """
 
     name = "jax"
+    scatters = True
 
     def __init__(self, placement: Placement, timeout: float, *, on_gpu: bool) -> None:
         self.rank, self.size = placement.rank, placement.size
@@ -105,6 +106,9 @@ class JaxEngine(JobEngine):
         if count := min(theirs[0] for theirs in rows):
             self._compare_calls([_describe(self._mesh.unchecked.popleft()) for _ in range(count)])
         return [theirs[1:] for theirs in rows]
+
+    def sum_beside(self, words: np.ndarray) -> np.ndarray:
+        return self._pulse.add("words", [words])[0]
 
     def has_caused(self, error: BaseException) -> bool:
         return self._calls.any_failed()

@@ -37,6 +37,13 @@ def sum_over_workers(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
+def sum_of_own_row(matrix: jax.Array) -> jax.Array:
+    """A reduce-scatter of one row for each worker, for use in a program."""
+    if jax.default_backend() == "cpu":
+        return jax.lax.all_to_all(matrix, AXIS, 0, 0).sum(0)
+    return jax.lax.psum_scatter(matrix, AXIS)
+
+
 def _needs_slices(array: jax.Array) -> bool:
     if array.dtype == jnp.float16:
         return array.size > 0

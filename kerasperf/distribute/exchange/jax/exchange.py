@@ -33,6 +33,7 @@ class _Packed(NamedTuple):
     buckets: list[jax.Array]
     tables: list[jax.Array]
     rows: list[Rows]
+    scattered: list[jax.Array]
 
 
 class MeshExchange(Exchange):
@@ -58,6 +59,7 @@ class MeshExchange(Exchange):
         self._sum_header = mesh.program(programs.sum_header)
         indices = [self._index(number) for number in range(len(self._members))]
         self._sum_buckets = mesh.program(functools.partial(programs.sum_dense, indices))
+        self._sum_scattered = mesh.program(programs.sum_scattered)
         self._sum_table = functools.cache(self._table_program)
         first = len(self._members) + len(self._whole)
         self._join_rows = [
@@ -77,7 +79,10 @@ class MeshExchange(Exchange):
         lookups: Lookups = dict,
     ) -> list[Tensor]:
         packed = self._pack(list(gradients), multiplier, weight)
-        like = packed._replace(rows=jax.tree.map(self._of_all_workers, packed.rows))
+        like = packed._replace(
+            rows=jax.tree.map(self._of_all_workers, packed.rows),
+            scattered=[jax.ShapeDtypeStruct(m.shape[1:], m.dtype) for m in packed.scattered],
+        )
         summed = outside(functools.partial(self._sum, lookups), packed, like)
         return self._unpack(summed, divisor)
 
@@ -107,13 +112,15 @@ class MeshExchange(Exchange):
         sent = [*buckets, *tables, *(own.values for own in rows)]
         peaks = [jnp.max(jnp.abs(tensor), initial=0) for tensor in sent if self._compressed]
         header = jnp.stack([value.astype(float).reshape(()) for value in [weight, *peaks]])
-        return _Packed(header, buckets, tables, rows)
+        scattered = [weighted(i).reshape(self._slots[i].shape) for i in self._scattered]
+        return _Packed(header, buckets, tables, rows, scattered)
 
     def _divide_and_unpack(self, summed: _Packed, divisor: jax.Array) -> list[Tensor]:
         weight = summed.header[0]
         factor = jnp.where(weight == 0, 0, 1 / (weight * divisor.astype(weight.dtype)))
         rows = dict(zip(self._as_rows, summed.rows, strict=True))
         found = dict(zip(self._whole, summed.tables, strict=True))
+        found.update(zip(self._scattered, summed.scattered, strict=True))
         for members, bucket in zip(self._members, summed.buckets, strict=True):
             pieces = jax.lax.split(bucket, [self._slots[place].size for place in members])
             found.update(zip(members, pieces, strict=True))
@@ -123,7 +130,7 @@ class MeshExchange(Exchange):
             total = (total * factor.astype(total.dtype)).astype(slot.dtype)
             if slot.as_rows:
                 return Rows(rows[place].indices, total.reshape(-1, *slot.shape[1:]))
-            return total.reshape(slot.shape)
+            return total if slot.scattered else total.reshape(slot.shape)
 
         return list(itertools.starmap(average, enumerate(self._slots)))
 
@@ -139,6 +146,9 @@ class MeshExchange(Exchange):
         tables, too_many = [], {}
         if own.buckets:
             buckets, token = run(f"{name}.sum", self._sum_buckets, header, own.buckets)
+        scattered: list[jax.Array] = []
+        if own.scattered:
+            scattered, token = run(f"{name}.scatter", self._sum_scattered, own.scattered)
 
         capacities = self._agree_on_capacities(lookups)
         for k, (table, capacity) in enumerate(zip(own.tables, capacities, strict=True)):
@@ -158,9 +168,10 @@ class MeshExchange(Exchange):
             rows.append(joined)
             gathered += len(joined.indices) * (self._row_bytes(place) + INDEX_BYTES)
             if_dense += 2 * self._slots[place].shape[0] * self._row_bytes(place)
-        moved = [2 * reduced + gathered, gathered, if_dense]
+        once = sum(map(self._wire_bytes, own.scattered))
+        moved = [2 * reduced + once + gathered, gathered, if_dense]
         self._timer.submit(self._count, all_came, token, moved, too_many)
-        return _Packed(header, buckets, tables, rows)
+        return _Packed(header, buckets, tables, rows, scattered)
 
     def _agree_on_capacities(self, lookups: Lookups) -> list[int | None]:
         """How many rows of each table every worker sends, or None where it travels dense."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from kerasperf.backend.interface.tensors import Rows
-from kerasperf.distribute.engines.jax.mesh import AXIS, sum_over_workers
+from kerasperf.distribute.engines.jax.mesh import AXIS, sum_of_own_row, sum_over_workers
 from kerasperf.distribute.exchange.exchange import BOOST_LOG2_RANGE, LARGEST_SUM_LOG2
 
 
@@ -24,6 +24,10 @@ def sum_dense(
     wires = [_Wire(header, i, tensor.dtype) for i, tensor in zip(indices, tensors, strict=True)]
     sums = sum_over_workers([w.encode(t) for w, t in zip(wires, tensors, strict=True)])
     return [wire.decode(total) for wire, total in zip(wires, sums, strict=True)]
+
+
+def sum_scattered(matrices: list[jax.Array], _: object) -> list[jax.Array]:
+    return list(map(sum_of_own_row, matrices))
 
 
 def sum_rows(

@@ -7,15 +7,18 @@ backward pass goes on. So do rows whose route and form need nothing from the hea
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from kerasperf.backend.interface.tensors import Rows
-from kerasperf.distribute.engines.engine import Engine, Tensor
+from kerasperf.distribute.engines.engine import Tensor
 from kerasperf.distribute.exchange.buckets import Slots, fill_buckets, split_into_waves
 from kerasperf.distribute.exchange.exchange import INDEX_BYTES, TOTALS, Exchange, Lookups, Slot
 from kerasperf.distribute.exchange.tensorflow import rows as exchange_rows, wire as exchange_wire
+
+if TYPE_CHECKING:
+    from kerasperf.distribute.engines.graph_engine import GraphEngine
 
 
 class Buckets:
@@ -44,9 +47,11 @@ class Buckets:
 class GraphExchange(Exchange):
     """The exchange of the engines that are built on TensorFlow's ops."""
 
+    _engine: "GraphEngine"
+
     def __init__(
         self,
-        engine: Engine,
+        engine: "GraphEngine",
         name: str,
         slots: Sequence[Slot],
         route: str = "auto",
@@ -102,6 +107,10 @@ class GraphExchange(Exchange):
         summed = self._engine.allreduce(outgoing, f"{self._name}.sum") if outgoing else []
         reduced += 2 * sum(_bytes(tensor) for tensor in outgoing)
         gathered = if_dense = 0
+        for i in self._scattered:
+            (wire,) = exchange_wire.wires([gradients[i]], multiplier, weight, divisor, None)
+            found[i] = self._engine.reduce_scatter(wire.encode(gradients[i]), f"{self._name}.{i}")
+            reduced += self._slots[i].nbytes
 
         results = summed[: len(buckets)]
         indices = []

@@ -1,0 +1,38 @@
+"""Keeps batch norm's moving statistics in float32, under a policy whose weights have 16 bits.
+
+A step moves them by a hundredth of the way, which 16 bits round away long before they arrive. A
+variance may also be too large for float16.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras.layers import BatchNormalization
+
+from kerasperf.backend.adapter import wrap_class
+from kerasperf.backend.internals import layers_of
+from kerasperf.optimizers.masters.masters import is_narrow, widen
+from kerasperf.runtime.precision import NARROW
+
+
+def build_statistics_wide() -> None:
+    """For the layers that are built from now on, so that nothing loaded into them is rounded."""
+    wrap_class(BatchNormalization, "add_weight", _add_weight)
+
+
+def widen_statistics(model: keras.Model) -> None:
+    """For layers that were built before that. The model's steps must not be traced yet."""
+    for layer in layers_of(model):
+        if isinstance(layer, BatchNormalization) and layer.variable_dtype in NARROW:
+            build_statistics_wide()
+            for weight in filter(is_narrow, layer.weights):
+                if weight.name.startswith(("moving_", "renorm_")):
+                    widen(weight)
+
+
+def _add_weight(run: Callable[..., Any], layer: keras.Layer, *given: Any, **named: Any) -> Any:
+    is_statistic = named.get("trainable") is False and named.get("autocast") is False
+    if is_statistic and layer.variable_dtype in NARROW and len(given) < 3:
+        named["dtype"] = named.get("dtype") or "float32"
+    return run(layer, *given, **named)

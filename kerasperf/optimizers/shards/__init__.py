@@ -1,0 +1,1 @@
+"""Divides an optimizer's state among the workers, each of which then updates its part."""
