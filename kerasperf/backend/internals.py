@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
+from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.random.seed_generator import global_seed_generator
+from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from kerasperf.backend.interface.tensors import Tensor, Variable
@@ -16,6 +19,10 @@ from kerasperf.backend.interface.tensors import Tensor, Variable
 ADDS_UP_LOSS = "_aggregate_additional_loss"
 MOMENTS = "_moments"  # the method of BatchNormalization that takes the inputs and their mask
 ATTENDS = "_compute_attention"  # the method of MultiHeadAttention between its projections
+EPOCH_LOGS = "_get_metrics_result_or_logs"  # a model's method: from the last step's, an epoch's
+# Where, and under which names: `model -> (config, metadata)` and `(config, ...) -> model`, in JSON.
+MODEL_FILES: Any = saving_lib
+WRITES_CONFIG, READS_CONFIG = "_serialize_model_as_json", "_model_from_config"
 
 
 class CompiledLoss(NamedTuple):
@@ -63,9 +70,80 @@ def global_seed() -> Variable:
     return global_seed_generator().state
 
 
+def used_global_seed() -> list[Variable]:
+    """That variable, if it exists. Making it would draw from Python's generator."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
     """The model and every layer within it, however deeply nested."""
     return list(model._flatten_layers())
+
+
+def compute_in_float32(layer: keras.Layer) -> Callable[[], None]:
+    """Makes a layer do so, whatever its weights are kept in. Returns what undoes that."""
+    policy = keras.DTypePolicy(layer.variable_dtype)
+    policy._compute_dtype = "float32"
+    changes: list[tuple[object, str, Any]] = [(layer, "_dtype_policy", policy)]
+    # A Sequential that has made its own input has given that its first layer's type.
+    for tensor in getattr(layer, "inputs", ()) if isinstance(layer, keras.Model) else ():
+        if getattr(tensor, "dtype", None) in ("float16", "bfloat16"):
+            owners = tensor, tensor._keras_history.operation
+            changes += [(owner, "_dtype", "float32") for owner in owners]
+    earlier = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
+
+    def make(values: list[tuple[object, str, Any]]) -> None:
+        for owner, name, value in values:
+            vars(owner)[name] = value
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            _cast_moments(layer)
+
+    make(changes)
+    return functools.partial(make, earlier)
+
+
+def _cast_moments(layer: keras.layers.Normalization) -> None:
+    """It holds them as constants of the type that it computes in."""
+    if layer.input_mean is None:
+        layer.finalize_state()
+    else:
+        keras.layers.Normalization.build(layer, layer._build_input_shape)
+
+
+@contextlib.contextmanager
+def before_casts(see: Callable[[keras.Layer, Any], None]) -> Iterator[None]:
+    """Within this, each layer that this thread calls first has `see(layer, its arguments)` run."""
+    call, thread = keras.Layer.__call__, threading.current_thread()
+
+    def seen(layer: keras.Layer, /, *given: Any, **named: Any) -> Any:
+        if threading.current_thread() is thread:
+            see(layer, (given, named))
+        return call(layer, *given, **named)
+
+    keras.Layer.__call__ = seen
+    try:
+        yield
+    finally:
+        keras.Layer.__call__ = call
+
+
+def carries_logits(output: Tensor) -> bool:
+    """Whether a cross-entropy would look behind this very tensor."""
+    return hasattr(output, "_keras_logits")
+
+
+def training_loss(model: keras.Model, batch: Any) -> Tensor:
+    """The forward pass of TensorFlow's `train_step`."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    predicted = model(x, training=True) if model._call_has_training_arg else model(x)
+    return model._compute_loss(x, y, predicted, sample_weight, training=True)
+
+
+def forget_losses(model: keras.Model) -> None:
+    """Those that the last forward pass has added, even if an error has cut it short."""
+    model._losses_override.clear()
+    model._clear_losses()
 
 
 def accumulator_of(optimizer: keras.optimizers.Adagrad, variable: Variable) -> Variable:

@@ -20,6 +20,11 @@ class JobError(RuntimeError):
 class NonFiniteGradientsError(FloatingPointError):
     """So many updates in a row were skipped that training cannot recover."""
 
+    def because(self, cause: str) -> "NonFiniteGradientsError":
+        """The same, with a known cause in the place of all but its first sentence."""
+        fact = str(self).partition("`. ")[0]
+        return type(self)(f"{fact}`. {cause} The weights are those of the last applied update.")
+
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Returns " Did you mean X?" for the known word nearest to `word`, or ""."""

@@ -51,7 +51,14 @@ class Hooked:
         self.hooks: dict[Hashable, Hook] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        return nested(self.function, self.hooks.values())(*arguments)
+        return nested(self._run, self.hooks.values())(*arguments)
+
+    def within(self, key: Hashable) -> Callable[[Iterator[Batch]], Logs]:
+        """The `run` of that hook, with the hooks as they are now."""
+        return nested(self._run, list(self.hooks.values())[: list(self.hooks).index(key)])
+
+    def _run(self, iterator: Iterator[Batch]) -> Logs:
+        return self.function(iterator)
 
     def read(self, variables: Sequence[Variable]) -> list[Tensor] | None:
         """Their values, if a call is running that holds them in the variables' place."""
@@ -91,6 +98,20 @@ class Steps(Protocol):
 
     def differentiated_loss(self, model: "keras.Model", batch: Batch) -> Tensor:
         """What the model's own `train_step` takes the gradient of. It may raise anything."""
+
+    def eagerly(self) -> AbstractContextManager[object]:
+        """Within this, a model's own compiled functions reuse no trace, if that can be had."""
+
+    def step_eagerly(self, model: "keras.Model", batch: Batch) -> Logs:
+        """Runs the model's own `train_step` op by op, without the adapter's wrappers."""
+
+    def gradients_eagerly(
+        self, model: "keras.Model", batch: Batch, scale_loss: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        """The two passes of Keras's `train_step`, op by op, for each of the trainable weights."""
+
+    def tapped(self, value: Tensor, see: Callable[[Tensor], None]) -> Tensor:
+        """`value` again. Within either of the two above, its gradient is shown to `see`."""
 
     def draw_apart(self, rank: int) -> None:
         """Mixes `rank` into the global seed of the random ops in the step that is being traced."""

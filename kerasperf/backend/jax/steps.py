@@ -221,6 +221,39 @@ def _ignore(*_: object, **__: object) -> None:
     pass
 
 
+def eagerly() -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext()  # `jax.disable_jit` would unroll every recurrent layer
+
+
+def step_eagerly(model: keras.Model, batch: Batch) -> Logs:
+    return model.train_step(_values_of(_variables_of(model, trains=True)), batch)[0]
+
+
+def gradients_eagerly(
+    model: keras.Model, batch: Batch, scale_loss: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    trained, *others = _values_of(_variables_of(model, trains=False))
+    data = keras.utils.unpack_x_y_sample_weight(batch)
+
+    def loss_of(values: list[Tensor]) -> Tensor:
+        return scale_loss(model.compute_loss_and_updates(values, *others, *data, training=True)[0])
+
+    with replaced(model, optimizer=None):  # which would scale the loss too
+        return jax.grad(loss_of)(trained)
+
+
+def tapped(value: Tensor, see: Callable[[Tensor], None]) -> Tensor:
+    def backward(_: None, gradient: Tensor) -> tuple[Tensor]:
+        see(gradient)
+        return (gradient,)
+
+    if not staging.is_traced(value):
+        return value
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), backward)
+    return same(value)
+
+
 def draw_apart(rank: int) -> None:
     """JAX has no global seed."""
 

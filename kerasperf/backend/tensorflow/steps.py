@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasperf.backend import internals
 from kerasperf.backend.adapter import is_stock
 from kerasperf.backend.interface.steps import Batch, Hooked, Logs, Shapes, Step, StepWrapper, nested
 from kerasperf.backend.interface.tensors import Tensor
@@ -74,6 +75,38 @@ def differentiated_loss(model: keras.Model, batch: Batch) -> Tensor:
     finally:
         tf.GradientTape.gradient = gradient
     raise LookupError("The step has used no tape.")
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    were_eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(were_eager)
+
+
+def step_eagerly(model: keras.Model, batch: Batch) -> Logs:
+    return model.train_step(batch)
+
+
+def gradients_eagerly(
+    model: keras.Model, batch: Batch, scale_loss: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    with tf.GradientTape() as tape:
+        loss = scale_loss(internals.training_loss(model, batch))
+    return tape.gradient(loss, model.trainable_weights) if model.trainable_weights else []
+
+
+def tapped(value: Tensor, see: Callable[[Tensor], None]) -> Tensor:
+    def backward(gradient: Tensor) -> Tensor:
+        see(gradient)
+        return gradient
+
+    if not (isinstance(value, tf.Tensor) and tf.executing_eagerly()):
+        return value
+    return tf.custom_gradient(lambda same: (tf.identity(same), backward))(value)
 
 
 def draw_apart(rank: int) -> None:

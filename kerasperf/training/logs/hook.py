@@ -19,6 +19,7 @@ from kerasperf.training.logs.losses import Row
 from kerasperf.training.logs.merging import LATER, Merging, flat
 from kerasperf.training.logs.metrics import as_tensor
 from kerasperf.training.logs.replay import Window, replay
+from kerasperf.training.logs.spoiled import is_sound, is_spoiled, leave_out_spoiled
 
 Run = Callable[[Iterator[Batch]], Logs]
 
@@ -43,6 +44,7 @@ def log_whole_batches(model: keras.Model) -> None:
         adapter.wrap(f"make_{phase}_function", _Hook, functools.partial(call, _Hook.make, phase))
         for method, place in ((_Hook.reported, WITHIN_STEP), (_Hook.merged, OUTSIDE_XLA)):
             adapter.wrap_step(method, functools.partial(call, method, phase), phase, place)
+    leave_out_spoiled(model)
 
 
 class _Hook:
@@ -59,6 +61,8 @@ class _Hook:
     def make(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
         self._accumulates = self._phase == "train" and micro_batches_of(self._model) > 1
         self._is_merged = self._is_in_job or self._accumulates
+        if any(given[:1]) or named.get("force"):  # the open window may have been dropped
+            self._window, self._of_metrics = None, {}
         made = run(*given, **named)
         if self._is_merged or self._model.steps_per_execution == 1:
             Adapter.of(self._model).add_hook(self, self._call, self._phase)
@@ -99,7 +103,9 @@ class _Hook:
         later, merging, adapter = logs.pop(LATER), self._merging, Adapter.of(self._model)
         if self._accumulates and later["losses"]:
             logs.update(self._correct_for_window(later["losses"]))
-        if merging.calls:
+        if merging.calls and self._phase == "train" and is_spoiled(logs):
+            self._of_metrics = self._of_metrics if int(self._position()) else {}
+        elif merging.calls:
             adapter.sync()
             name, rows = f"{self._phase}.rows", _rows_in(batch)
             replay(merging.calls, later["tensors"], self._of_metrics, name, examples=rows)
@@ -137,14 +143,19 @@ class _Hook:
         counts: list[Tensor],
         position: Tensor,
     ) -> tuple[list[Row], list[Tensor], list[Tensor]]:
-        """The window with this micro-batch, or empty if that has closed it; totals; and means."""
-        table = self._merging.losses
+        """The window with this micro-batch, or empty if that has closed it; totals; and means.
+
+        A micro-batch whose losses are not finite joins nothing, and makes its own means NaN.
+        """
+        table, counts_in = self._merging.losses, is_sound(keras.tree.flatten(rows))
+        rows = keras.tree.map_structure(lambda value: ops.where(counts_in, value, 0.0), rows)
         grown = keras.tree.map_structure(ops.add, window, table.of_whole(rows))
         changes = zip(totals, table.corrections(grown), strict=True)
         totals = [total + ops.cast(change, total.dtype) for total, change in changes]
         keep = functools.partial(ops.where, position > 0, x2=0.0)
         window = keras.tree.map_structure(keep, table.of_whole(grown))
-        return window, totals, list(map(ops.divide_no_nan, totals, counts))
+        means = map(ops.divide_no_nan, totals, counts)
+        return window, totals, [ops.where(counts_in, mean, np.nan) for mean in means]
 
 
 def _rows_in(batch: Batch) -> int:

@@ -14,7 +14,15 @@ from kerasperf.optimizers.batch.part import totals
 from kerasperf.optimizers.batch.step import running
 from kerasperf.optimizers.binding import micro_batches_of
 from kerasperf.training.logs.losses import LossTable
-from kerasperf.training.logs.metrics import Call, Source, Watch, amount_of, as_tensor, metrics_of
+from kerasperf.training.logs.metrics import (
+    Call,
+    Source,
+    Watch,
+    adds_up,
+    amount_of,
+    as_tensor,
+    metrics_of,
+)
 
 _REPORT = "kerasperf_report"  # in the logs, from within XLA to outside it
 LATER = "kerasperf_later"  # in the logs, from the step to its hook
@@ -40,13 +48,14 @@ class Merging:
         self.losses = LossTable(model, [])
         self.is_traced = False
 
-    def results(self) -> Logs:
-        """The present value of each entry that has a source."""
-        metrics = {id(metric): metric for metric, _ in self.sources.values()}
+    def results(self, *, only_sums: bool = False) -> Logs:
+        """The present value of each entry that has a source, or one that adds up."""
+        sources = {k: one for k, one in self.sources.items() if not only_sums or adds_up(one[0])}
+        metrics = {id(metric): metric for metric, _ in sources.values()}
         results = {key: metric.result() for key, metric in metrics.items()}
         return {
             key: as_tensor(results[id(metric)] if inner is None else results[id(metric)][inner])
-            for key, (metric, inner) in self.sources.items()
+            for key, (metric, inner) in sources.items()
         }
 
     def reported(self, run: Callable[[Batch], Logs], batch: Batch) -> Logs:
@@ -63,9 +72,7 @@ class Merging:
         if step.needs_another_pass or (step.is_filler and job.size() == 1):
             for variable, value, _ in watch.before.values():
                 variable.assign(value)
-        summed = [
-            (v, old) for v, old, adds_up in watch.before.values() if adds_up and job.size() > 1
-        ]
+        summed = [(v, old) for v, old, adds in watch.before.values() if adds and job.size() > 1]
         # A trace that makes the metrics meets them in another order than a later trace does.
         places = [id(v) for metric in metrics_of(self._model) for v in metric.variables]
         summed.sort(key=lambda pair: [*places, id(pair[0])].index(id(pair[0])))
@@ -103,8 +110,7 @@ class Merging:
             tracker.total.assign_add(ops.cast(change, tracker.total.dtype))
         for (key, is_sum), (total, amount) in zip(self._plain.items(), plain, strict=True):
             logs[key] = total if is_sum else ops.divide_no_nan(total, amount)
-        if not self.calls:
-            logs.update(self.results())
+        logs.update(self.results(only_sums=bool(self.calls)))
         if self.calls or (losses and self._accumulates()):
             logs[LATER] = {"tensors": report["tensors"], "losses": losses}
         return logs
