@@ -16,8 +16,7 @@ from keras import ops
 from kerasperf.backend.adapter import Adapter, replaced
 from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.internals import ADDS_UP_LOSS, layers_of
-
-NARROW = ("float16", "bfloat16")
+from kerasperf.runtime.precision import NARROW
 
 
 def widen_added_losses(model: keras.Model) -> None:

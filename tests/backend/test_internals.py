@@ -127,3 +127,10 @@ def test_a_hook_may_use_its_callbacks_model_and_may_raise():
     fit(theirs, x[8:12], y[8:12])
     np.testing.assert_array_equal(ours.get_weights()[0], theirs.get_weights()[0])
     assert int(ours.optimizer.iterations) == 3
+
+
+def test_what_a_probe_must_leave_alone_is_found():
+    assert internals.carries_logits(keras.activations.softmax(keras.ops.ones((1, 2))))
+    assert not internals.carries_logits(keras.ops.ones((1, 2)))
+    seed = internals.global_seed()
+    assert [id(found) for found in internals.used_global_seed()] == [id(seed)]

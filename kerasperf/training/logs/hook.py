@@ -20,6 +20,7 @@ from kerasperf.training.logs.merging import LATER, Merging, flat
 from kerasperf.training.logs.metrics import as_tensor
 from kerasperf.training.logs.replay import Window, replay
 from kerasperf.training.logs.spoiled import is_sound, is_spoiled, leave_out_spoiled
+from kerasperf.training.logs.validation import leave_out_of_validation
 
 Run = Callable[[Iterator[Batch]], Logs]
 
@@ -45,6 +46,7 @@ def log_whole_batches(model: keras.Model) -> None:
         for method, place in ((_Hook.reported, WITHIN_STEP), (_Hook.merged, OUTSIDE_XLA)):
             adapter.wrap_step(method, functools.partial(call, method, phase), phase, place)
     leave_out_spoiled(model)
+    leave_out_of_validation(model)
 
 
 class _Hook:

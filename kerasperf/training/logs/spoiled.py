@@ -17,6 +17,7 @@ from kerasperf import backend
 from kerasperf.backend.adapter import OUTSIDE_XLA, WITHIN_STEP, Adapter, wrap_class
 from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.interface.tensors import Tensor, Variable
+from kerasperf.runtime.errors import NonFiniteGradientsError
 
 _BEFORE = "kerasperf_before"  # in the logs, from within XLA to outside it
 # The variables of metrics, with their values from before the step that is being traced.
@@ -71,6 +72,10 @@ class _Undo:
         token = _before.set(before)
         try:
             logs = run(batch)
+        except NonFiniteGradientsError:  # which only a step that is not traced raises itself
+            for variable, value in before:
+                variable.assign(value)
+            raise
         finally:
             _before.reset(token)
         if not (losses := [loss for loss in losses_in(logs) if ops.is_tensor(loss)]):

@@ -8,6 +8,7 @@ import numpy as np
 
 from kerasperf.backend.interface.steps import Batch
 from kerasperf.distribute.replicas import name_of
+from kerasperf.runtime.precision import NARROW
 from kerasperf.training.overflow.probe import Probe
 from kerasperf.training.overflow.search import culprit_of
 from kerasperf.training.overflow.values import Sighting, is_real, on_host
@@ -18,7 +19,12 @@ _KINDS = ("input", "label", "sample weight")
 def cause_of(model: keras.Model, batch: Batch, wide: Probe, where: str) -> str:
     """Sentences on the `wide` probe of a batch, which is named as `where`."""
     found = next(_in_data(model, batch, where), None) or next(_in_weights(model), None)
-    return f"Precision is not the cause. {found or _in_layers(model, wide, where)}"
+    if found:
+        return f"Precision is not the cause. {found}"
+    for loss in keras.tree.flatten(getattr(model, "loss", None)):
+        if isinstance(loss, keras.losses.Loss) and loss.dtype in NARROW:
+            return f'The loss `{loss.name}` computes in {loss.dtype}. Give it dtype="float32".'
+    return _in_layers(model, wide, where)
 
 
 def _in_data(model: keras.Model, batch: Batch, where: str) -> Iterator[str]:
@@ -72,7 +78,7 @@ def _in_layers(model: keras.Model, wide: Probe, where: str) -> str:
     seen = wide.sightings
     first = next(one for one in seen if one.values.not_finite)
     nan = next((one for one in seen if one.values.nans), first)
-    text = f"In float32, {_made(model, seen, first)} of {where}"
+    text = f"With all layers in float32 too, {_made(model, seen, first)} of {where}"
     if nan is not first:
         text += f", and then {_made(model, seen, nan)}"
     return (

@@ -11,7 +11,7 @@ from kerasperf.backend import internals
 from kerasperf.backend.adapter import Adapter, wrap_class
 from kerasperf.backend.internals import layers_of
 from kerasperf.runtime.notices import notice
-from kerasperf.training.added_losses import NARROW
+from kerasperf.runtime.precision import NARROW
 
 Place = list[Any]  # a part's number and its class's name. Made-up names differ between processes
 _MARK = "_kerasperf_promoted"

@@ -31,8 +31,8 @@ class Largest(keras.metrics.Metric):
         return keras.ops.convert_to_tensor(self.value)
 
 
-def train(x):
-    return fit(model, kp.as_shard(x), kp.as_shard(y), batch_size=8).history
+def train(x, **options):
+    return fit(model, kp.as_shard(x), kp.as_shard(y), batch_size=8, **options).history
 
 
 x, y = data(32, seed=kp.rank())
@@ -43,7 +43,7 @@ seen["repaired"] = train(x * (1e3 if kp.rank() else 1))
 seen["weights"] = [weight.tolist() for weight in model.get_weights()]
 seen["promoted"] = promoted_layers(model)
 x[8] = np.nan if kp.rank() else x[8]
-seen["one bad batch"] = train(x)
+seen["one bad batch"] = train(x, validation_data=(x, y))
 x[10::8] = np.nan if kp.rank() else 0
 try:
     train(x)

@@ -9,7 +9,7 @@ from training.overflow.faults import Energy, OwnCall, chain, in_float32, magnitu
 
 import kerasperf as kp
 
-pytestmark = pytest.mark.backends
+on_both = pytest.mark.backends  # the rest is the same code on both, and JAX is slow op by op
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +22,7 @@ def found(model, scale=1.0, loss="mse"):
     return kp.find_overflow(model, *magnitudes(8, scale))
 
 
+@on_both
 def test_a_healthy_model_has_nothing_to_report():
     report = found(chain(Energy()))
     assert (report.layers, report.needs_float32, report.cause) == ([], [], None)
@@ -34,6 +35,7 @@ def test_faults_are_named_in_order_inside_nested_models_and_with_their_range():
     assert "`one` (Lambda), forward: its output is" in str(report)
 
 
+@on_both
 def test_an_input_that_is_too_large_is_laid_to_the_layer_that_takes_it():
     x = magnitudes(8, 1e5)[0]
     model = chain(layers.Activation("tanh"))  # not compiled, and given no labels
@@ -71,6 +73,7 @@ def test_a_fault_in_the_loss_is_laid_to_the_output():
     assert str(report).startswith("The loss of `shares`, forward")
 
 
+@on_both
 def test_a_fault_of_the_backward_pass_alone():
     root = layers.Lambda(lambda x: ops.sqrt(ops.square(x - x) + 1e-12) + x, name="root")
     report = found(chain(root))
@@ -87,6 +90,7 @@ def test_an_overflow_that_leaves_only_zeros_is_found():
     assert "all zero in 16 bits" in str(report)
 
 
+@on_both
 def test_it_changes_no_state():
     model = chain(layers.BatchNormalization(), layers.Dropout(0.5), layers.Rescaling(1e3), Energy())
     kp.compile(model, "adam", "mse", metrics=["mae"])

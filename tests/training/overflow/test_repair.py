@@ -11,7 +11,7 @@ from training.overflow.faults import OwnCall, chain, energy_model, in_float32, m
 import kerasperf as kp
 from kerasperf.training.overflow import promoted_layers, repair
 
-pytestmark = pytest.mark.backends
+on_both = pytest.mark.backends  # the rest is the same code on both, and JAX is slow op by op
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +33,7 @@ def reference(make, x, y, **options):
     return model, losses
 
 
+@on_both
 def test_a_fault_from_the_start_costs_no_step_and_stays_mended(tmp_path, capsys):
     x, y = magnitudes(16, 1e3)
     model = compiled(energy_model())
@@ -64,7 +65,7 @@ def test_unscaled_features_pass_a_sequential_that_made_its_own_input():
 
 
 @pytest.mark.parametrize(
-    "options", [{"steps_per_execution": 4}, {"accumulation_steps": 2}], ids=lambda o: next(iter(o))
+    "options", [pytest.param({"steps_per_execution": 4}, marks=on_both), {"accumulation_steps": 2}]
 )
 def test_a_fault_in_the_middle_of_a_run(options):
     x, y = magnitudes(8 * 80)
@@ -94,6 +95,7 @@ def test_an_overflow_that_skips_nothing_is_mended_too():
     assert (promoted_layers(model), model.optimizer.skipped_steps) == (["standard"], 0)
 
 
+@on_both
 def test_a_step_of_the_users_own_is_mended():
     model, (x, y) = energy_model(), magnitudes(16, 1e3)
     model.train_step = lambda *arguments: own_step(model, *arguments)
@@ -103,6 +105,7 @@ def test_a_step_of_the_users_own_is_mended():
     assert_same_weights(model, reference(energy_model, x, y, batch_size=8)[0], atol=2e-3)
 
 
+@on_both
 def test_a_subclassed_model_keeps_it_in_checkpoints_and_files(tmp_path, monkeypatch):
     def train(epochs):
         model = compiled(OwnCall())
@@ -122,16 +125,31 @@ def test_a_subclassed_model_keeps_it_in_checkpoints_and_files(tmp_path, monkeypa
     np.testing.assert_array_equal(loaded(x), model(x))
 
 
+@on_both
 def test_a_lone_outlier_moves_nothing_and_leaves_no_mark_on_the_logs():
     x, y = magnitudes(40)
     x[0] = 1e4
     model = compiled(energy_model(), 0.0, metrics=["mae"], initial_scale=64)
-    history = fit(model, x, y, batch_size=8, epochs=2).history
+    history = fit(model, x, y, batch_size=8, epochs=2, validation_data=(x, y)).history
     assert (promoted_layers(model), model.optimizer.skipped_steps) == ([], 2)
     errors = np.asarray(model(x[8:]), "f4") - y[8:]
     assert history["loss"] == pytest.approx([np.square(errors).mean()] * 2, rel=2e-3)
     assert history["mae"] == pytest.approx([np.abs(errors).mean()] * 2, rel=2e-3)
-    assert np.isnan(fit(model, x[:8] * np.nan, y[:8]).history["loss"]).all()  # and not 0
+    assert history["val_loss"] == pytest.approx(history["loss"])
+    assert np.isnan(model.evaluate(x, y, batch_size=8, verbose=0)[0])
+    bad = x[:8] * np.nan, y[:8]
+    history = fit(model, *bad, validation_data=bad).history
+    assert np.isnan([history["loss"], history["val_loss"]]).all()  # and not 0, the best of all
+
+
+def test_a_spoiled_micro_batch_is_left_out_of_its_windows_loss():
+    x, y = data(32)
+    model, loss = dense_model(dtype="float32"), keras.losses.MeanSquaredError(reduction="sum")
+    kp.compile(model, optimizers.SGD(0.0), loss, accumulation_steps=2, loss_scale=None)
+    errors = np.square(np.asarray(model(x)) - y).mean(1)
+    x[8] = np.nan
+    expected = (8 * errors[:8].sum() + 16 * errors[16:].sum()) / 24  # each update's, by its rows
+    assert fit(model, x, y, batch_size=8).history["loss"] == pytest.approx([expected], rel=2e-3)
 
 
 def test_told_to_raise_it_names_the_layer():
@@ -151,6 +169,7 @@ def test_data_that_is_not_finite_is_named_with_its_batch_and_row():
 
 
 @jax_only
+@on_both
 def test_a_healthy_run_is_not_probed_and_reads_in_no_more_steps(monkeypatch):
     monkeypatch.delattr(repair, "diagnose")
     model, counter = compiled(energy_model(), initial_scale=64), HostReads()
