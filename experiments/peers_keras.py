@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 ModelAndLoss = tuple["keras.Model", Callable[..., object]]
 
 
-def build_kerasperf(trial: Trial) -> "keras.Model":
+def build_kerasperf(trial: Trial, memory_budget: str | int | None = "auto") -> "keras.Model":
     kp.init(precision=trial.precision, gpu_paths=trial.gpu_paths)
     if trial.workload.in_zoo:
         model, loss = _zoo_model(trial)
     else:
         stock, loss = _stock_model(trial)
         model = kp.accelerate(stock)
-    kp.compile(model, _optimizer(trial), loss)
+    kp.compile(model, _optimizer(trial), loss, memory_budget=memory_budget)
     return model
 
 

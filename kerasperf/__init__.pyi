@@ -16,6 +16,7 @@ from .runtime.errors import (
 from .training.compilation import compile as compile
 from .training.initialization import init as init
 from .training.optimizer import DistributedOptimizer as DistributedOptimizer
+from .training.overflow import find_overflow as find_overflow
 from .training.saving import load_model as load_model
 
 __version__: str

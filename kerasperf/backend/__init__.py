@@ -16,6 +16,7 @@ from kerasperf.runtime.errors import InputError
 if TYPE_CHECKING:
     from kerasperf.backend.interface.inputs import Inputs
     from kerasperf.backend.interface.measuring import Measuring
+    from kerasperf.backend.interface.memory import Memory
     from kerasperf.backend.interface.rows import RowOperations
     from kerasperf.backend.interface.setup import Setup
     from kerasperf.backend.interface.steps import Steps
@@ -23,15 +24,16 @@ if TYPE_CHECKING:
 
     inputs: Inputs
     measuring: Measuring
+    memory: Memory
     rows: RowOperations
     setup: Setup
     steps: Steps
     tensors: Tensors
 
 NAMES = ("tensorflow", "jax")
-_PARTS = ("inputs", "measuring", "rows", "setup", "steps", "tensors")
+_PARTS = ("inputs", "measuring", "memory", "rows", "setup", "steps", "tensors")
 
-__all__ = ["NAMES", "inputs", "measuring", "name", "rows", "setup", "steps", "tensors"]
+__all__ = ["NAMES", "inputs", "measuring", "memory", "name", "rows", "setup", "steps", "tensors"]
 
 
 def __getattr__(part: str) -> ModuleType:

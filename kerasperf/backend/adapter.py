@@ -43,6 +43,7 @@ class Adapter:
             phase: {} for phase in PHASES
         }
         self._step_changes: dict[Hashable, Callable[[Step], Step]] = {}
+        self._rewrite: Callable[[Step], Step] = lambda step: step
         self._compilers: dict[Phase, Callable[[Step], Step]] = {}
         self.kept: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
 
@@ -81,6 +82,11 @@ class Adapter:
         """Replaces the `train_step` within its wrappers, in the backend's own signature."""
         self._attach()
         self._step_changes.setdefault(key, change)
+
+    def rewrite_step(self, rewrite: Callable[[Step], Step]) -> None:
+        """As `change_step`, for all that is compiled as one, with the wrappers."""
+        self._attach()
+        self._rewrite = rewrite
 
     def compile_step_with(self, compiler: Callable[[Step], Step], phase: Phase) -> None:
         """Where Keras would give XLA the whole step, it runs `compiler(step)` instead."""
@@ -121,7 +127,9 @@ class Adapter:
             getattr(self._model, f"make_{name}")(force=True)
             if isinstance(old, Hooked):
                 new = getattr(self._model, name)
-                old.function = new.function if isinstance(new, Hooked) else new
+                if isinstance(new, Hooked):
+                    old.hooks, new = new.hooks | old.hooks, new.function
+                old.function = new
                 setattr(self._model, name, old)
 
     def read(self, variables: Sequence[Variable]) -> list[Tensor]:
@@ -194,6 +202,7 @@ class Adapter:
         is_split = compiler is not None and not backend.steps.CUTS_AT_COLLECTIVES
         inner = [wrapper for place, wrapper in wrappers if place < OUTSIDE_XLA or not is_split]
         step = backend.steps.wrapped(model, step, inner)
+        step = self._rewrite(step) if phase == "train" else step
         if compiler is not None:
             step = nested(compiler(step), [wrapper for _, wrapper in wrappers[len(inner) :]])
             model.jit_compile = False

@@ -158,8 +158,13 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "accumulation_steps": Flag(WHOLE, TRAINS, "Steps in one update (1)."),
     },
     "Precision": {
-        "precision": Flag(TEXT, (*TRAINS, "export"), "mixed_float16 (default), mixed_bfloat16 or float32."),
+        "precision": Flag(TEXT, (*TRAINS, "export"), "mixed_float16 (default), mixed_bfloat16 or float32; float16 or bfloat16 for 16-bit weights."),
         "loss_scale": Flag(LossScale("auto", "dynamic", "logmax", none=None), TRAINS, "auto (default), dynamic, logmax, none or a number."),
+        "on_overflow": Flag(Choice("promote", "raise"), TRAINS, "promote (default) moves layers that overflow to float32; raise stops."),
+    },
+    "Memory": {
+        "memory_budget": Flag(TEXT, TRAINS, "What each worker must fit into: auto (default), a size such as 2GiB, or none."),
+        "shard_optimizer": Flag(SWITCH, TRAINS, "Divide the optimizer's state among the workers (if memory is short)."),
     },
     "Workers": {
         "workers": Flag(WHOLE, JOBS, "Processes to start on this host."),

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from kerasperf.runtime.errors import InputError, check_choice, check_count
+from kerasperf.runtime.memory import parse_budget
 from kerasperf.runtime.precision import check_precision
 from kerasperf.tasks.settings import TaskSettings
 
@@ -61,6 +62,9 @@ class RunConfig(TaskSettings):
     clip_norm: float | None = None
 
     loss_scale: str | float | None = "auto"
+    on_overflow: str = "promote"
+    memory_budget: str = "auto"
+    shard_optimizer: bool | None = None
     xla: bool | None = None
     steps_per_execution: int = 1
     warmup_steps: int = 3
@@ -71,6 +75,7 @@ class RunConfig(TaskSettings):
 
     def __post_init__(self) -> None:
         check_precision(self.precision)
+        parse_budget(self.memory_budget)
         if self.epsilon == 0:
             raise InputError("`epsilon` must be above 0, or a zero gradient makes its weight NaN.")
         check_choice("lr_schedule", self.lr_schedule, SCHEDULES)

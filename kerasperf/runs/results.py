@@ -27,7 +27,7 @@ _FREE = (
     *PATHS,
     *("checkpoint_every", "keep_checkpoints", "profile_steps", "tensorboard", "warmup_steps"),
     *("eval_every", "eval_crop_fraction", "beam_size", "length_penalty", "bleu_tokenizer"),
-    *("xla", "sparse", "conv_layout"),
+    *("xla", "sparse", "conv_layout", "on_overflow", "memory_budget", "shard_optimizer"),
 )
 # No flag sets these, so they differ only if a release has changed a preset. A run keeps its own.
 _UNFLAGGED = ("base_learning_rate", "base_batch", "base_warmup_epochs")

@@ -28,6 +28,8 @@ from kerasperf.runtime.notices import notice
 from kerasperf.tasks import task as tasks
 from kerasperf.training.compilation import compile
 from kerasperf.training.job_callbacks import share_weights
+from kerasperf.training.memory.planner import plan_of
+from kerasperf.training.overflow import promoted_layers
 from kerasperf.training.saving import open_model
 
 Summary = dict[str, Any]
@@ -94,6 +96,9 @@ def compile_model(task: tasks.Task[RunConfig], model: Any, optimizer: Any) -> No
         sparse=config.sparse,
         compression=config.compression,
         accumulation_steps=config.accumulation_steps,
+        on_overflow=config.on_overflow,
+        memory_budget=config.memory_budget,
+        **({} if config.shard_optimizer is None else {"shard_optimizer": config.shard_optimizer}),
     )
 
 
@@ -207,6 +212,8 @@ def _fit(
         **throughput.summary,
         **task.rates(throughput.summary),
         "examples": task.examples(),
+        "memory_plan": plan_of(model),
+        "promoted_layers": [] if config.forward_only else promoted_layers(model),
         "metrics": {"loss": _last(history.history.get("loss", []))},
     }
     return model, without_nan(summary)

@@ -5,6 +5,7 @@ those pages again on every step.
 """
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -17,6 +18,13 @@ _PARAMETERS = {
 _NEVER = -1  # glibc reads it as the largest size
 # One arena reuses memory best, but its lock is shared by every thread that allocates.
 _CORES_PER_ARENA = 8
+
+
+def give_back() -> None:
+    """Returns freed memory to the system, so that the resident size is what is in use."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def tune_allocator(cores: int, *, has_pool: bool = False) -> dict[str, int]:

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import os
-import re
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from kerasperf.runtime import cgroups
 
 
 def affinity(pid: int = 0) -> set[int]:
@@ -17,7 +17,7 @@ def affinity(pid: int = 0) -> set[int]:
 
 def cgroup_quota(root: Path = Path("/")) -> float | None:
     """The tightest CPU quota, in cores, on this process's cgroups and their ancestors."""
-    quotas = [_quota_in(folder) for folder in _cgroup_folders(root)]
+    quotas = [_quota_in(folder) for folder in cgroups.folders("cpu", root)]
     return min((quota for quota in quotas if quota), default=None)
 
 
@@ -45,49 +45,13 @@ def _capped(cores: int, root: Path) -> int:
     return cores if quota is None else max(1, min(cores, math.floor(quota)))
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """Each folder that can limit this process: its CPU cgroups, up to their mount points."""
-    groups = {}
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        if line.count(":") < 2:
-            continue
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            groups["cgroup2"] = PurePosixPath(path)
-        elif "cpu" in controllers.split(","):
-            groups["cgroup"] = PurePosixPath(path)
-    for line in _read(root / "proc/self/mountinfo").splitlines():
-        mount, _, system = line.partition(" - ")
-        if len(mount.split()) < 5 or len(system.split()) < 2:
-            continue
-        kind, *_, options = system.split()
-        if kind not in groups or (kind == "cgroup" and "cpu" not in options.split(",")):
-            continue
-        mounted, mount_point = map(_unescaped, mount.split()[3:5])
-        group = groups[kind]
-        # A container sees its own cgroup mounted as the root, under the host's path or none.
-        is_below = group.is_relative_to(mounted) and ".." not in group.parts
-        inside = group.relative_to(mounted) if is_below else PurePosixPath()
-        for folder in (inside, *inside.parents):
-            yield root / mount_point.lstrip("/") / folder
-
-
-def _unescaped(path: str) -> str:
-    """The kernel writes a space in a mount's path as an octal escape."""
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
-
-
 def _quota_in(folder: Path) -> float | None:
-    version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+    version_1 = [
+        cgroups.read(folder / "cpu.cfs_quota_us"),
+        cgroups.read(folder / "cpu.cfs_period_us"),
+    ]
     try:
-        quota, period = map(int, _read(folder / "cpu.max").split() or version_1)
+        quota, period = map(int, cgroups.read(folder / "cpu.max").split() or version_1)
     except ValueError:  # "max", or no such files
         return None
     return quota / period if quota > 0 and period > 0 else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

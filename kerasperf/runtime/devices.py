@@ -108,6 +108,13 @@ def gpu_identity(index: int | None) -> str | None:
     return None if _slurm_binds_gpus() else f"{socket.gethostname()} {name}"
 
 
+def gpu_memory(index: int | None) -> int | None:
+    """The bytes of the visible GPU of that number, if nvidia-smi tells."""
+    name = (gpu_identity(index) or str(index)).split()[-1]
+    found = _ask_nvidia(f"--id={name}", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+    return int(found) * 2**20 if found.strip().isdecimal() else None
+
+
 def _slurm_binds_gpus() -> bool:
     names = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
     settings = (f"{name} {os.environ[name]}".lower() for name in names if os.environ.get(name))
@@ -132,8 +139,11 @@ def visible_gpus() -> list[str]:
 
 def _listed_gpus() -> list[str]:
     """nvidia-smi's line for each GPU."""
+    return [line for line in _ask_nvidia("-L").splitlines() if line.startswith("GPU ")]
+
+
+def _ask_nvidia(*arguments: str) -> str:
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True).stdout
     except OSError:
-        return []
-    return [line for line in listing.splitlines() if line.startswith("GPU ")]
+        return ""

@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+import psutil
+
+from kerasperf.runtime import cgroups
 from kerasperf.runtime.errors import InputError
 
 Budget: TypeAlias = int | Literal["auto"] | None
@@ -31,8 +34,27 @@ def parse_budget(given: object) -> Budget:
 
 
 def describe_bytes(count: float) -> str:
-    power = next((power for power in (3, 2, 1) if count >= 1000 * 1024 ** (power - 1)), 0)
+    power = next((power for power in (3, 2, 1) if count >= 999.5 * 1024 ** (power - 1)), 0)
     return f"{count / 1024**power:.3g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def host_limit(workers: int, root: Path = Path("/")) -> int:
+    """The most that this process may hold, when so many workers share the host or its container."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    texts = [cgroups.read(f / name) for f in cgroups.folders("memory", root) for name in names]
+    limits = [int(text) for text in texts if text.strip().isdecimal()]
+    limit, process = min([psutil.virtual_memory().total, *limits]) // workers, psutil.Process()
+    found = process.memory_info()
+    mapped = {resource.RLIMIT_AS: found.vms, resource.RLIMIT_DATA: getattr(found, "data", 0)}
+    for kind, used in mapped.items():
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limit = min(limit, found.rss + most - used)
+    return limit
+
+
+def host_bytes() -> int:
+    """The resident size."""
+    return psutil.Process().memory_info().rss
 
 
 def peak_host_bytes() -> int:

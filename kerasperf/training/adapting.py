@@ -6,6 +6,7 @@ from kerasperf import backend
 from kerasperf.backend.adapter import Adapter
 from kerasperf.distribute import job
 from kerasperf.optimizers.binding import bind_optimizers
+from kerasperf.runtime.memory import Budget
 from kerasperf.training.added_losses import widen_added_losses
 from kerasperf.training.default_paths import take_default_paths
 from kerasperf.training.feeding.feeder import Feeder
@@ -13,10 +14,12 @@ from kerasperf.training.job_adapt.states import share_states_in_fit
 from kerasperf.training.job_fit import JobFit
 from kerasperf.training.logs.hook import log_whole_batches
 from kerasperf.training.logs.loss_weight import weigh_reported_loss
+from kerasperf.training.memory.planner import plan_memory
+from kerasperf.training.overflow import watch_overflow
 from kerasperf.training.plain_fit import models_of_job
 
 
-def adapt(model: keras.Model) -> None:
+def adapt(model: keras.Model, budget: Budget = "auto", on_overflow: str = "promote") -> None:
     """Adds it all to a compiled model. The next `compile` takes it off.
 
     Within `kp.alone()` a job's model works as one worker's, so each part asks for the job's size
@@ -27,7 +30,9 @@ def adapt(model: keras.Model) -> None:
     widen_added_losses(model)
     take_default_paths(model)
     log_whole_batches(model)  # before any other hook, which then lies around this one
+    plan_memory(model, budget)
     bind_optimizers(model)
+    watch_overflow(model, on_overflow)
     backend.inputs.stage_batches(model)
     if job.size() > 1 or job.has_peers():
         models_of_job.add(model)

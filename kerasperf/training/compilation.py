@@ -7,8 +7,9 @@ from keras.optimizers import LossScaleOptimizer, Optimizer
 
 from kerasperf import backend
 from kerasperf.backend.internals import note_optimizer
-from kerasperf.optimizers.distributed import OPTIONS, DistributedOptimizer, check_trainable
-from kerasperf.runtime.errors import InputError
+from kerasperf.optimizers.distributed import OPTIONS, DistributedOptimizer
+from kerasperf.runtime.errors import InputError, check_choice
+from kerasperf.runtime.memory import parse_budget
 from kerasperf.training.adapting import adapt
 from kerasperf.training.compile_arguments import CompileArguments
 
@@ -16,7 +17,13 @@ from kerasperf.training.compile_arguments import CompileArguments
 _ATTRIBUTES = ("run_eagerly", "steps_per_execution", "jit_compile")
 
 
-def compile(model: keras.Model, *arguments: Any, **options: Any) -> None:
+def compile(
+    model: keras.Model,
+    *arguments: Any,
+    memory_budget: str | int | None = "auto",
+    on_overflow: str = "promote",
+    **options: Any,
+) -> None:
     """Calls `model.compile` with each optimizer in a `DistributedOptimizer`, and readies a job.
 
     In a job, metrics are those of all workers, a stop on one stops all, and rank 0 alone shows
@@ -30,10 +37,15 @@ def compile(model: keras.Model, *arguments: Any, **options: Any) -> None:
         *arguments: Those of `model.compile`. The metrics may also come third, after the loss. If
             the loss has a method `batch_weight(y_true)`, batches count by that, such as their
             real tokens.
+        memory_budget: What training must fit into: bytes, a size such as "2GiB", "auto" for the
+            device's memory, or None to plan nothing. See docs/memory.md.
+        on_overflow: What `fit` does about layers that leave float16's range: "promote" them to
+            float32, or "raise". See docs/overflow.md.
         **options: Those of `model.compile`, and those of `DistributedOptimizer`.
             `jit_compile="auto"` uses XLA on JAX, and on a GPU.
     """
-    check_trainable(model.trainable_weights)
+    check_choice("on_overflow", on_overflow, ("promote", "raise"))
+    budget = parse_budget(memory_budget)
     given = CompileArguments(model, arguments, options)
     named = given.named
     wrap = _Wrapping({n: named.pop(n) for n in OPTIONS if n in named and not given.names(n)})
@@ -61,7 +73,7 @@ def compile(model: keras.Model, *arguments: Any, **options: Any) -> None:
         model.jit_compile = False
     if makes_its_own:
         _wrap_held(model, wrap)
-    adapt(model)
+    adapt(model, budget, on_overflow)
 
 
 class _Wrapping:

@@ -1,4 +1,4 @@
-"""`interface.measuring.CompiledStep`, for JAX. `_step_in` is its one look into Keras."""
+"""`interface.measuring.CompiledStep`, for JAX. `step_of` is its one look into Keras."""
 
 import functools
 import inspect
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import keras
 from jax.extend import core
 
+from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.measuring import Product
 from kerasperf.backend.interface.steps import Batch, Step
 from kerasperf.backend.jax import products, staging
@@ -23,7 +24,7 @@ class CompiledStep:
     def __init__(self, model: keras.Model) -> None:
         self._model, self._compilations = model, _compilations()
         self._call = getattr(model.train_function, "function", model.train_function)  # unhooked
-        self._step = _step_in(self._call)
+        self._step = step_of(model)
 
     def compilations(self) -> int:
         return self._compilations.count
@@ -39,7 +40,7 @@ class CompiledStep:
         trace = self._trace(batches_in(self._model, element, values=False)[0])
         if trace is None or trace.effects or staging.has_outside(trace):
             return None
-        state = jax.tree.map(jnp.copy, self._state())
+        state = jax.tree.map(jnp.copy, state_of(self._model))
 
         def run() -> None:
             nonlocal state
@@ -50,17 +51,19 @@ class CompiledStep:
     def _trace(self, batch: Batch) -> core.ClosedJaxpr | None:
         """The trace that the step has made for such a batch. JAX has kept it."""
         if isinstance(self._step, jax.stages.Wrapped):
-            return self._step.trace(self._state(), batch).jaxpr
+            return self._step.trace(state_of(self._model), batch).jaxpr
         return getattr(self._step, "traces", {}).get(staging.signature_of((batch,)))
 
-    def _state(self) -> State:
-        model = self._model
-        parts = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
-        return tuple([v.value for v in part] for part in (*parts, model.metrics_variables))
+
+def state_of(model: keras.Model) -> State:
+    """What the next training step would be given."""
+    parts = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
+    return tuple(map(Adapter.of(model).read, (*parts, model.metrics_variables)))
 
 
-def _step_in(function: Callable[..., object]) -> Step | None:
+def step_of(model: keras.Model) -> Step | None:
     """The step on one batch that Keras's `train_function` calls, unless it has moved."""
+    function = getattr(model.train_function, "function", model.train_function)  # unhooked
     if not inspect.isfunction(function):
         return None
     return inspect.getclosurevars(function).nonlocals.get("step_function")

@@ -64,10 +64,12 @@ def outside(function: Callable[[Tree], Tree], arguments: Tree, like: Tree) -> Tr
 
 
 def has_outside(traced: core.ClosedJaxpr) -> bool:
-    return any(
-        equation.primitive is _OUTSIDE or ((inner := called(equation)) and has_outside(inner))
-        for equation in traced.jaxpr.eqns
-    )
+    return any(map(goes_outside, traced.jaxpr.eqns))
+
+
+def goes_outside(equation: core.JaxprEqn) -> bool:
+    inner = called(equation)
+    return has_outside(inner) if inner else equation.primitive is _OUTSIDE
 
 
 def called(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
@@ -98,14 +100,18 @@ def flattened(
             if (inner := called(equation)) and wanted(inner):
                 results = evaluate(inner, *read(equation.invars))
             else:
-                inputs = list(dict.fromkeys(_variables(equation.invars)))
-                results = jax.core.eval_jaxpr(
-                    _part_of(jaxpr, [equation], inputs, equation.outvars), [], *read(inputs)
-                )
+                results = run_equation(jaxpr, equation, read(variables_among(equation.invars)))
             values.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
     return jax.make_jaxpr(functools.partial(evaluate, traced))(*traced.in_avals)
+
+
+def run_equation(whole: core.Jaxpr, equation: core.JaxprEqn, values: Sequence[Any]) -> list[Any]:
+    """`values` are those of its inputs, without the literals."""
+    inputs = dict(zip(variables_among(equation.invars), values, strict=True))
+    part = _part_of(whole, [equation], list(inputs), equation.outvars)
+    return jax.core.eval_jaxpr(part, [], *inputs.values())
 
 
 def _part_of(
@@ -174,7 +180,7 @@ class _Stage:
         if self.is_outside:
             return list(self.equations[0].invars)
         made = set(self.made)
-        used = (v for equation in self.equations for v in _variables(equation.invars))
+        used = (v for equation in self.equations for v in variables_among(equation.invars))
         return list(dict.fromkeys(v for v in used if v not in made))
 
 
@@ -189,12 +195,12 @@ class Program:
     def __init__(self, jaxpr: core.Jaxpr, donated: Sequence[bool]) -> None:
         self._inputs, self._outputs = [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars
         stages = _cut(jaxpr)
-        last_use = {v: n for n, stage in enumerate(stages) for v in _variables(stage.inputs)}
-        last_use.update(dict.fromkeys(_variables(jaxpr.outvars), len(stages)))
+        last_use = {v: n for n, stage in enumerate(stages) for v in variables_among(stage.inputs)}
+        last_use.update(dict.fromkeys(variables_among(jaxpr.outvars), len(stages)))
         owned = {v for v, is_donated in zip(self._inputs, donated, strict=True) if is_donated}
         self._plan: list[tuple[Runner, list[Any], list[core.Var], set[core.Var]]] = []
         for number, stage in enumerate(stages):
-            ending = {v for v in _variables(stage.inputs) if last_use[v] == number}
+            ending = {v for v in variables_among(stage.inputs) if last_use[v] == number}
             spare = [isinstance(v, core.Var) and v in ending and v in owned for v in stage.inputs]
             if stage.is_outside:
                 outputs, run = stage.made, stage.equations[0].params["operation"](spare)
@@ -203,6 +209,19 @@ class Program:
                 run = _compile(jaxpr, stage, outputs, spare)
                 owned.update(outputs)
             self._plan.append((run, stage.inputs, outputs, ending))
+
+    def segments(self) -> list[jax.stages.Traced]:
+        """Those between its calls of `outside`."""
+        return [
+            run.trace(
+                *(
+                    jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type)
+                    for v in inputs
+                )
+            )
+            for run, inputs, *_ in self._plan
+            if isinstance(run, jax.stages.Wrapped)
+        ]
 
     def __call__(self, *arguments: Any) -> list[jax.Array]:
         values = dict(zip(self._inputs, arguments, strict=True))
@@ -220,7 +239,7 @@ class Program:
         return read(self._outputs)
 
 
-def _variables(atoms: Sequence[Any]) -> list[core.Var]:
+def variables_among(atoms: Sequence[Any]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
@@ -233,13 +252,13 @@ def _cut(jaxpr: core.Jaxpr) -> list[_Stage]:
     earliest, level_of_calls = [], 0
     known_from: dict[core.Var, int] = {}
     for equation in jaxpr.eqns:
-        level = max((known_from.get(v, 0) for v in _variables(equation.invars)), default=0)
+        level = max((known_from.get(v, 0) for v in variables_among(equation.invars)), default=0)
         if is_call := equation.primitive is _OUTSIDE:
             level = level_of_calls = max(level, level_of_calls)
         earliest.append(level)
         known_from.update(dict.fromkeys(equation.outvars, level + is_call))
 
-    returned = set(_variables(jaxpr.outvars))
+    returned = set(variables_among(jaxpr.outvars))
     needed_at: dict[core.Var, int] = {}
     placed: dict[tuple[int, bool], list[core.JaxprEqn]] = collections.defaultdict(list)
     for equation, level in zip(reversed(jaxpr.eqns), reversed(earliest), strict=True):
@@ -249,7 +268,7 @@ def _cut(jaxpr: core.Jaxpr) -> list[_Stage]:
                 continue
             level = min(uses, default=level)
         placed[level, is_call].append(equation)
-        for variable in _variables(equation.invars):
+        for variable in variables_among(equation.invars):
             needed_at[variable] = min(level, needed_at.get(variable, level))
 
     stages = []
@@ -292,7 +311,8 @@ def staged(
     """As `jax.jit`, for a function that calls `outside`.
 
     A first argument that is donated is a step's state, whose shapes never change. The result's
-    `traces` are by the `signature_of` the other arguments.
+    `traces` are by the `signature_of` the other arguments, and its `prepared` gives the trace and
+    the program for some arguments, without running it.
     """
     traces: dict[Hashable, core.ClosedJaxpr] = {}
     programs: dict[Hashable, tuple[Program, list[jax.Array], Any]] = {}
@@ -309,11 +329,16 @@ def staged(
         donated += [place < given for place in range(len(traced.jaxpr.invars))]
         return Program(traced.jaxpr, donated), constants, jax.tree.structure(shapes)
 
+    def prepared(*arguments: Tree) -> tuple[core.ClosedJaxpr, Program]:
+        if (key := signature_of(arguments[donates_first:])) not in programs:
+            programs[key] = prepare(arguments)
+        return traces[key], programs[key][0]
+
     def call(*arguments: Tree) -> Tree:
         if (key := signature_of(arguments[donates_first:])) not in programs:
             programs[key] = prepare(arguments)
         program, constants, structure = programs[key]
         return structure.unflatten(program(*constants, *jax.tree.leaves(arguments)))
 
-    vars(call)["traces"] = traces
+    vars(call).update(traces=traces, prepared=prepared)
     return call

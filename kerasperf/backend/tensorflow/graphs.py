@@ -30,6 +30,11 @@ def called_graph(op: tf.Operation, attribute: str) -> tf.Graph:
     return op.graph._get_function(op.get_attr(attribute).name).graph
 
 
+def replace_input(op: tf.Operation, place: int, tensor: tf.Tensor) -> None:
+    """In a graph that is still being traced."""
+    op._update_input(place, tensor)
+
+
 def call_capturing(trace: Trace, tensors: list[tf.Tensor], captures: list[tf.Tensor]) -> None:
     """Calls a concrete function with `captures` in the place of its own `captured_inputs`."""
     trace._call_flat(tensors, captured_inputs=captures)

@@ -60,6 +60,7 @@ class Terms:
         groups: The w of each group of terms that needs a pass of its own.
         weighed: All the terms so far.
         is_probing: Whether code is being traced only to be read.
+        mixes_rows: Whether a loss has been met that is no sum or mean over the examples.
         of_step: What the whole loss counts by, if the step has reduced it by its own code.
     """
 
@@ -74,7 +75,7 @@ class Terms:
         self.partial: list[Term] = []
         self.groups: dict[Hashable, Tensor] = {}
         self.weighed: list[Term] = []
-        self.is_probing = False
+        self.is_probing = self.mixes_rows = False
         self.of_step: Term | None = None
 
     def objects_weighed(self) -> int:
@@ -100,6 +101,7 @@ class Terms:
         self, value: Tensor, kind: Reduction, amount: Tensor | None, *, is_added: bool
     ) -> Tensor:
         """For a loss that the user's code has reduced in that way, or that Keras will sum."""
+        self.mixes_rows |= kind is Reduction.OTHER
         if kind not in (Reduction.SUM, Reduction.RATIO):
             return value
         self._place, amount = None, None if amount is None else ops.stop_gradient(amount)
@@ -144,6 +146,7 @@ class Terms:
             kind, amount = backend.tensors.reduction_of(loss.call, y, predicted)
             if kind is Reduction.OTHER or sample_weight is not None:
                 self.weighed.append(Term(loss, value, None))
+                self.mixes_rows = True
                 others = y, sample_weight, internals.mask_of(y_pred)
                 return self._of_whole_batch(functools.partial(call, loss), value, predicted, others)
         return value if kind is Reduction.MEAN else self._weighed(Term(loss, value, amount), ())

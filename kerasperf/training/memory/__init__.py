@@ -1,0 +1,1 @@
+"""Plans a training step so that it fits into memory."""
