@@ -113,7 +113,7 @@ CNN_BENCHMARKS = {
     "use_fp16": Old(SWITCH, False),
     "fp16_loss_scale": Old(AMOUNT, 128),
     "fp16_enable_auto_loss_scale": Old(SWITCH, False),
-    "fp16_vars": Old(SWITCH, refusal="updates to float16 weights round away, so they stay in float32"),
+    "fp16_vars": Old(SWITCH, False),
     "distortions": Old(SWITCH, False),
     "loss_type_to_report": Old(Choice("total_loss", "base_loss"), "total_loss"),
     "device": Old(DEVICE, "gpu"),
@@ -122,7 +122,7 @@ CNN_BENCHMARKS = {
     "gpu_thread_mode": Old(Choice("gpu_private", "gpu_shared", "global"), instead="each GPU has private threads", fine=("gpu_private",)),
     "variable_update": Old(
         Choice("parameter_server", "replicated", "distributed_replicated", "independent", "distributed_all_reduce", "collective_all_reduce", "horovod"),
-        "parameter_server", instead=_EXCHANGE, fine=("replicated", "horovod", "independent"),
+        "parameter_server", instead=_EXCHANGE, fine=("parameter_server", "replicated", "horovod", "independent"),
     ),
     "local_parameter_device": Old(DEVICE, instead="each worker keeps the weights on its own device"),
     "all_reduce_spec": Old(ANY, instead="the job's engine chooses the all-reduce: NCCL on GPUs where it has that", fine=("",)),
@@ -296,6 +296,10 @@ def _from_cnn_benchmarks(new: Translation) -> None:
         new.differs(f"--model={new['model']}", difference)
     if new["variable_update"] == "independent" and new.workers > 1:
         raise InputError(f"--variable_update=independent cannot be honoured: {_EXCHANGE}.")
+    if "variable_update" in new.given and new["variable_update"] == "parameter_server":
+        new.flags["shard_optimizer"] = True
+    if new["fp16_vars"] and not new["use_fp16"]:
+        raise InputError("--fp16_vars needs --use_fp16.")
     if new["distortions"] and has_data and not new["eval"]:
         raise InputError("--distortions cannot be honoured: kerasperf has no colour jitter.")
     if new["distortions"]:
@@ -315,6 +319,8 @@ def _from_cnn_benchmarks(new: Translation) -> None:
     _set_length(new)
     is_dynamic = new["fp16_enable_auto_loss_scale"]
     _set_precision(new, new["use_fp16"], "dynamic" if is_dynamic else new["fp16_loss_scale"])
+    if new["fp16_vars"]:
+        new.flags["precision"] = "float16"
     decay = 4e-5 if new["weight_decay"] is None else new["weight_decay"]
     _set_optimizer(new, rate, decay)
     reports_l2 = new["loss_type_to_report"] == "total_loss"

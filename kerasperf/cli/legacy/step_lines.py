@@ -88,7 +88,8 @@ class StepLines(keras.callbacks.Callback):
         if not self._lines.display.weight_decay:
             return 0.0
         decayed = [w for w in self._trained.trainable_weights if w.name not in ("gamma", "beta")]
-        total = sum(np.vdot(values, values) / 2 for values in (w.numpy() for w in decayed))
+        wide = (weight.numpy().astype("float32", copy=False) for weight in decayed)
+        total = sum(np.vdot(values, values) / 2 for values in wide)
         return self._lines.display.weight_decay * float(total)
 
 

@@ -75,6 +75,9 @@ def translated(line):
     (V15, {"batch_size": 64, "steps": 110, "precision": "float32", "weight_decay": 4e-5}),
     ("--model inception3", {"batch_size": 32, "learning_rate": 0.005, "lr_warmup_steps": 0}),
     (f"{V15} --use_fp16 True --fp16_enable_auto_loss_scale", {"loss_scale": "dynamic"}),
+    (f"{V15} --use_fp16 --fp16_vars", {"precision": "float16", "loss_scale": 128}),
+    (f"{V15} --num_gpus=2 --variable_update=parameter_server", {"shard_optimizer": True}),
+    (f"{V15} --num_gpus=2 --variable_update=replicated", {"shard_optimizer": None}),
     (f"{V15} --optimizer=momentum", {"momentum": 0.9, "nesterov": True}),
     (f"{V15} --num_gpus=4 --init_learning_rate=0.1", {"learning_rate": 0.1}),
     (f"{V15} --num_gpus=4 --init_learning_rate=0.1 --variable_update=replicated", {"learning_rate": 0.4}),
@@ -108,19 +111,20 @@ def test_the_step_schedule_counts_epochs_whatever_the_length():
 
 
 def test_each_flag_without_meaning_gets_one_notice():
-    _, notices = translated(f"{CNN} --variable_update=parameter_server")
+    _, notices = translated(f"{CNN} --variable_update=distributed_replicated")
     named = sorted(re.match(r"--\w+", text)[0] for text in notices)
     assert " ".join(named) == (
         "--all_reduce_spec --data_format --local_parameter_device --model --num_gpus "
         "--variable_update"
     )
     assert translated(NVIDIA)[1] == translated(V15)[1] == []
+    assert translated(f"{V15} --variable_update=parameter_server")[1] == []
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"{V15} --use_fp16 --fp16_vars", "--fp16_vars cannot be honoured"),
+        (f"{V15} --fp16_vars", "--fp16_vars needs --use_fp16"),
         ("--model=vgg16", "--model=vgg16 cannot be honoured"),
         ("--num_batches=5", "--model=trivial cannot be honoured"),
         ("--model=resnet50 --data_dir=d --train_dir=t", "is v1 in tf_cnn_benchmarks"),
