@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from kerasperf.layers import routes
+from kerasperf.runtime.precision import NARROW
 
 
 class BidirectionalGRU(keras.layers.Layer):
@@ -22,8 +23,10 @@ class BidirectionalGRU(keras.layers.Layer):
 
     def __init__(self, channels: int, units: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        start = _orthogonal if self.variable_dtype in NARROW else "orthogonal"
+        options = {"recurrent_initializer": start, "dtype": self.dtype_policy}
         self.directions = [
-            keras.layers.GRU(units, return_sequences=True, dtype=self.dtype_policy, name=name)
+            keras.layers.GRU(units, return_sequences=True, name=name, **options)
             for name in ("forward", "backward")
         ]
         for gru in self.directions:
@@ -38,6 +41,11 @@ class BidirectionalGRU(keras.layers.Layer):
         else:
             forward, backward = (gru(x) for gru, x in zip(self.directions, both, strict=True))
         return ops.concatenate([forward, _reverse(backward, lengths)], axis=-1)
+
+
+def _orthogonal(shape: Any, dtype: Any = None) -> Any:
+    """Keras's takes a QR decomposition in the weight's own type, which JAX lacks for 16 bits."""
+    return ops.cast(keras.initializers.Orthogonal()(shape, "float32"), dtype)
 
 
 def _reverse(sequences: Any, lengths: Any) -> Any:

@@ -17,7 +17,7 @@ from kerasperf.optimizers.binding import computes_in_float16, step_of
 from kerasperf.optimizers.inner import plain, settings_with
 from kerasperf.optimizers.masters.averages import rounding_averages
 from kerasperf.optimizers.masters.masters import float32_slots
-from kerasperf.optimizers.masters.moving_statistics import widen_statistics
+from kerasperf.optimizers.masters.moving_statistics import build_statistics_wide, widen_statistics
 from kerasperf.optimizers.saving import compile_config
 from kerasperf.optimizers.saving.storable import OPTIONS as OPTIONS, Storable
 from kerasperf.optimizers.update import scalers
@@ -172,8 +172,9 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
         return self.accumulation_steps * self._state.pieces
 
     def bind(self, model: keras.Model) -> None:
-        super().bind(model)
+        build_statistics_wide()
         widen_statistics(model)
+        super().bind(model)
         self._driver.bind(model)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras.layers import BatchNormalization
 
-from kerasperf.backend.adapter import wrap_class
+from kerasperf.backend.adapter import Adapter, wrap_class
 from kerasperf.backend.internals import layers_of
 from kerasperf.optimizers.masters.masters import is_narrow, widen
 from kerasperf.runtime.precision import NARROW
@@ -22,13 +22,17 @@ def build_statistics_wide() -> None:
 
 
 def widen_statistics(model: keras.Model) -> None:
-    """For layers that were built before that. The model's steps must not be traced yet."""
-    for layer in layers_of(model):
-        if isinstance(layer, BatchNormalization) and layer.variable_dtype in NARROW:
-            build_statistics_wide()
-            for weight in filter(is_narrow, layer.weights):
-                if weight.name.startswith(("moving_", "renorm_")):
-                    widen(weight)
+    """For layers that were built before that."""
+    layers = layers_of(model)
+    weights = [
+        w for layer in layers if isinstance(layer, BatchNormalization) for w in layer.weights
+    ]
+    narrow = [w for w in weights if is_narrow(w) and w.name.startswith(("moving_", "renorm_"))]
+    for weight in narrow:
+        widen(weight)
+    for layer in layers if narrow else ():
+        if isinstance(layer, keras.Model):
+            Adapter.of(layer).remake()  # a step that has been traced reads the old ones
 
 
 def _add_weight(run: Callable[..., Any], layer: keras.Layer, *given: Any, **named: Any) -> Any:

@@ -107,7 +107,6 @@ class Shards:
                 stand_in = backend.tensors.vacant(shape, spec_of(weight)[1], own_name(weight))
                 internals.take_path(stand_in, weight)
                 self.stand_ins[place] = stand_in
-        self._loaded_at = self._updates()
         self._reader = _Reader(self._optimizer.iterations, list(self._shards.values()))
         state.touched.clear()
 
@@ -173,8 +172,7 @@ class Shards:
                 self._loaded[id(shard.variable)] = value = np.array(value)
             return run(self.own_part(shard.variable, value))
 
-        if self._name is not None:
-            self._loaded = self._still_loaded()
+        self._loaded = self._still_loaded()
         with contextlib.ExitStack() as stack:
             for shard in self._shards.values():
                 whole = functools.partial(assign, shard, shard.variable.assign)
@@ -190,7 +188,8 @@ class Shards:
         return int(self._optimizer.iterations.numpy())
 
     def _still_loaded(self) -> dict[int, np.ndarray]:
-        return self._loaded if self._loaded and self._loaded_at == self._updates() else {}
+        has_not_stepped = self._name is None or not self._loaded
+        return self._loaded if has_not_stepped or self._loaded_at == self._updates() else {}
 
     def _cut(self, variable: Variable, place: int, layout: Layout, *, keeps_whole: bool) -> None:
         shape, whole = spec_of(variable)[0], np.asarray(variable.numpy())

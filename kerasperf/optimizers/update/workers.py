@@ -232,7 +232,9 @@ def _settings_of(optimizer: Any) -> dict[str, Any]:
 def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in config.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value.get("class_name") == "__lambda__":
+            flat[prefix + key] = "a lambda"  # whose stored bytes differ by process
+        elif isinstance(value, dict):
             flat.update(_flatten(value, f"{prefix}{key}."))
         elif key not in ("name", "shared_object_id"):
             flat[prefix + key] = json.loads(json.dumps(value, default=str))

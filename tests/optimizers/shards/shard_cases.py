@@ -1,6 +1,6 @@
 """The program that test_sharded_jobs.py runs on every worker: `shard_cases.py FOLDER CASE...`.
 
-The test gives the same models and optimizers to stock Keras, in one process.
+Stock Keras is given the same models and optimizers, in one process.
 """
 
 import json
@@ -17,11 +17,13 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import keras
+from backends import own_step
 from contract.job_parts import adagrad, adam, train, weights
 from keras import callbacks, ops, optimizers
 from toy import data, dense_model, embedding_model, token_data
 
 from kerasperf.backend.adapter import Adapter
+from kerasperf.distribute.cluster import fetching
 from kerasperf.optimizers.distributed import driver_of
 from kerasperf.optimizers.l2 import WithL2
 from kerasperf.optimizers.update import rows
@@ -102,6 +104,8 @@ def _optimizers(names):
         optimizer = kp.DistributedOptimizer(OPTIMIZERS[name](), shard_optimizer=True)
         values = own_loop(optimizer, [kp.rank()])
         found[name] = {"weights": values, "is_sharded": driver_of(optimizer).is_sharded}
+        if kp.rank() == 0:  # here, since Keras's ScheduleFreeAdamW differs by backend
+            found[name]["stock"] = own_loop(OPTIMIZERS[name](), range(kp.size()))
     return found
 
 
@@ -184,6 +188,31 @@ def resumed():
     return {"weights": weights(model), "slots": slot_values(model)}
 
 
+class OwnStep(keras.Model):
+    """It has no weights until its first step."""
+
+    def __init__(self):
+        super().__init__()
+        starts = (keras.initializers.GlorotUniform(seed) for seed in (0, 1))
+        self.both = [keras.layers.Dense(2, "tanh", kernel_initializer=start) for start in starts]
+
+    def call(self, inputs):
+        return self.both[1](self.both[0](inputs))
+
+    train_step = own_step
+
+
+def own_step_by_batch():
+    model, (x, y) = OwnStep(), data(12)
+    optimizer = kp.DistributedOptimizer(adam(), compression="float16", shard_optimizer=True)
+    model.compile(optimizer, "mse")
+    for _ in range(3):
+        model.train_on_batch(*kp.shard((x, y)))
+    if kp.rank() == 1:
+        model.save_weights(folder() / "own.weights.h5")
+    return {"weights": weights(model), "slots": slot_values(model)}
+
+
 def loaded_on_rank_0():
     model = dense_model(seed=kp.rank())
     kp.compile(model, adam(), "mse", shard_optimizer=True)
@@ -202,6 +231,7 @@ def loaded_on_rank_0():
 AT_THE_END = []
 
 if __name__ == "__main__":
+    fetching._BYTES_A_CALL = 104  # as a large state travels, in pieces that cut its arrays
     results = {name: globals()[name]() for name in sys.argv[2:]}
     (folder() / f"{kp.rank()}.json").write_text(json.dumps(results))
     for call in AT_THE_END:

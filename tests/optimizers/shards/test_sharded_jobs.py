@@ -18,13 +18,13 @@ import kerasperf as kp
 
 pytestmark = pytest.mark.job
 QUICK = {
-    ("gloo", 2): ["few_optimizers", "fitted", "resumed"],
+    ("gloo", 2): ["few_optimizers", "fitted"],
     ("jax", 2): ["fitted", "sharded_midway", "resumed"],
 }
 SLOW = [("tensorflow", 3), ("gloo", 3), ("mpi", 2), ("jax", 3)]
 CASES = [
     *("few_optimizers", "other_optimizers", "fitted", "sharded_midway"),
-    *("lazy_rows", "resumed", "loaded_on_rank_0"),
+    *("lazy_rows", "resumed", "own_step_by_batch", "loaded_on_rank_0"),
 ]
 
 
@@ -85,8 +85,7 @@ def assert_same_state(found, expected, atol=1e-5):
 
 def check_optimizers(ranks):
     for name in ranks[0]:
-        expected = shard_cases.own_loop(shard_cases.OPTIMIZERS[name](), range(len(ranks)))
-        assert_weights([rank[name] for rank in ranks], expected)
+        assert_weights([rank[name] for rank in ranks], ranks[0][name]["stock"])
         assert ranks[0][name]["is_sharded"] == (name != "Coupled")
 
 
@@ -158,6 +157,16 @@ def test_checkpoints_carry_masters_and_slots_between_one_worker_and_shards(resul
     saved = narrow(1, tmp_path / "other")
     saved.load_weights(folder / "by_all.weights.h5")
     assert_same_state(saved.optimizer, restored.optimizer, atol=0)
+
+
+@running("own_step_by_batch")
+def test_a_users_own_step_is_sharded_too_and_any_rank_may_save_it(results, job):
+    folder, ranks = results(job, "own_step_by_batch")
+    expected, loaded = (alone(shard_cases.OwnStep(), adam(), data(12), epochs=n) for n in (3, 1))
+    assert sum(rank["slots"] for rank in ranks) == 2 * expected.count_params()
+    loaded.load_weights(folder / "own.weights.h5")
+    assert_weights(ranks, loaded.get_weights(), atol=0)
+    assert_same_state(loaded.optimizer, expected.optimizer, atol=1e-3)  # they were compressed
 
 
 @running("loaded_on_rank_0")
