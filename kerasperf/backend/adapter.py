@@ -43,7 +43,7 @@ class Adapter:
             phase: {} for phase in PHASES
         }
         self._step_changes: dict[Hashable, Callable[[Step], Step]] = {}
-        self._rewrite: Callable[[Step], Step] = lambda step: step
+        self.rewrite: Callable[[Step], Step] | None = None
         self._compilers: dict[Phase, Callable[[Step], Step]] = {}
         self.kept: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
 
@@ -84,9 +84,9 @@ class Adapter:
         self._step_changes.setdefault(key, change)
 
     def rewrite_step(self, rewrite: Callable[[Step], Step]) -> None:
-        """As `change_step`, for all that is compiled as one, with the wrappers."""
+        """As `change_step`, for all that is compiled as one. A memory plan does it."""
         self._attach()
-        self._rewrite = rewrite
+        self.rewrite = rewrite
 
     def compile_step_with(self, compiler: Callable[[Step], Step], phase: Phase) -> None:
         """Where Keras would give XLA the whole step, it runs `compiler(step)` instead."""
@@ -202,7 +202,7 @@ class Adapter:
         is_split = compiler is not None and not backend.steps.CUTS_AT_COLLECTIVES
         inner = [wrapper for place, wrapper in wrappers if place < OUTSIDE_XLA or not is_split]
         step = backend.steps.wrapped(model, step, inner)
-        step = self._rewrite(step) if phase == "train" else step
+        step = self.rewrite(step) if self.rewrite and phase == "train" else step
         if compiler is not None:
             step = nested(compiler(step), [wrapper for _, wrapper in wrappers[len(inner) :]])
             model.jit_compile = False

@@ -79,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"kerasperf: error: {printable(str(error))}", file=sys.stderr, flush=True)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except MemoryError:
-        advice = "Lower --batch_size or --batch_tokens; --accumulation_steps can make up for it."
+        advice = "Give --memory_budget a size below what is free, or lower the batch size."
         print(f"kerasperf: error: out of memory. {advice}", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt:

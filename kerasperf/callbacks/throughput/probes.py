@@ -9,6 +9,7 @@ import keras
 import psutil
 
 from kerasperf import backend
+from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.measuring import CompiledStep
 from kerasperf.backend.interface.steps import Batch
 
@@ -31,7 +32,8 @@ def bare_step_seconds(model: keras.Model, step: CompiledStep, elements: Sequence
     """The median time of a step that XLA has compiled for these elements already."""
     variables = [*model.variables, *(model.optimizer.variables if model.optimizer else ())]
     copied = 4 * sum(math.prod(variable.shape) for variable in variables)
-    if 2 * copied > psutil.virtual_memory().available:
+    is_short_of_memory = Adapter.of(model).rewrite is not None
+    if is_short_of_memory or 2 * copied > psutil.virtual_memory().available:
         return math.nan
     times = []
     for element in elements:

@@ -72,6 +72,9 @@ class Driver:
     def cut_into(self, pieces: int) -> None:
         """From now on each micro-batch comes in this many pieces. The variables must be current."""
         with backend.tensors.untraced():
+            if self._state.pieces > 1 and int(self._state.piece):  # an error has cut a batch short
+                self._state.piece.assign(0)
+                self._update.empty_window()
             self._state.cut_into(pieces)
 
     @property

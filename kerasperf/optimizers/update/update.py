@@ -105,9 +105,6 @@ class Update:
 
     def start(self) -> None:
         """Catches up with a state that may have been loaded."""
-        if self._state.pieces > 1 and int(self._state.piece):  # an error has cut a batch short
-            self._state.piece.assign(0)
-            self.empty_window()
         self._micro_steps, self._piece = int(self._state.micro_steps), 0
         self._window_is_older = self.has_open_window()
         for rows in self._state.touched.values():

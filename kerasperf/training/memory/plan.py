@@ -51,7 +51,6 @@ class Follower:
         self._model, self.plan = model, Plan()
         self.blocks = self.planned = 0
         self.mixes_rows = False
-        Adapter.of(model).rewrite_step(self._recomputing)
 
     def follow(self, plan: Plan) -> None:
         """Between two batches. A change of `shards` or `pieces` is made by all workers together."""
@@ -62,6 +61,7 @@ class Follower:
                 driver.shard()
             if plan.pieces != before.pieces:
                 driver.cut_into(plan.pieces)
+        adapter.rewrite_step(self._recomputing)
         if plan.pieces > 1:
             adapter.wrap_step(self, self._watching_losses)
         self.blocks, self.mixes_rows = 0, False

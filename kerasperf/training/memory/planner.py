@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kerasperf import backend
-from kerasperf.backend.adapter import Adapter
+from kerasperf.backend.adapter import Adapter, is_stock
 from kerasperf.backend.interface.memory import Sizes
 from kerasperf.backend.interface.steps import Batch, Logs, is_filler
 from kerasperf.distribute import job
@@ -56,6 +56,7 @@ class _Planner:
     def install(self) -> None:
         adapter = Adapter.of(self._model)
         adapter.wrap("make_train_function", self, self._make)
+        adapter.wrap("make_test_function", self, self._make_test)
         for method in ("fit", "train_on_batch"):
             adapter.wrap(method, self, self._begin)
         adapter.keep(_KEY, self._stored, self._resume)
@@ -65,6 +66,27 @@ class _Planner:
         self._elements = self._model.steps_per_execution if backend.measuring.READS_IN_GRAPH else 1
         Adapter.of(self._model).add_hook(self, self._call)
         return made
+
+    def _make_test(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        made = run(*given, **named)
+        if self._follower.plan.pieces > 1 and is_stock(self._model, "test_step"):
+            Adapter.of(self._model).add_hook(self, self._test_call, "test")
+        return made
+
+    def _test_call(self, run: Run, iterator: Iterator[Batch]) -> Logs:
+        """Where a batch had to be split, its outputs alone may be too large."""
+        if not (batches := backend.steps.take(self._model, iterator)):
+            raise StopIteration
+        for batch in batches:
+            count = self._follower.plan.pieces
+            count = count if job.size() > 1 else min(count, pieces.rows_of(batch) or 1)
+            logs = self._in_pieces(run, batch, count)
+        return logs
+
+    def _in_pieces(self, run: Run, batch: Batch, count: int) -> Logs:
+        for piece in pieces.cut(batch, count):
+            logs = run(backend.steps.feed(self._model, [piece]))
+        return logs
 
     def _begin(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
         self._is_first, self._is_idle = True, False
@@ -85,8 +107,7 @@ class _Planner:
         if (count := self._follower.plan.pieces) == 1:
             return run(iter(elements))
         for batch in backend.steps.take(model, iter(elements)):
-            for piece in pieces.cut(batch, count):
-                logs = run(backend.steps.feed(model, [piece]))
+            logs = self._in_pieces(run, batch, count)
         return logs
 
     def _fit(self, batches: list[Batch], *, is_seen: bool) -> Run | None:

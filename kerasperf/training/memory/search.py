@@ -18,7 +18,7 @@ from kerasperf.runtime.memory import Budget, describe_bytes
 from kerasperf.training.memory import pieces, room
 from kerasperf.training.memory.plan import Follower, Plan
 
-_SURELY = 4  # times its trace's peak: no step takes more
+_SURELY = 4  # a step takes at most so many times more, or less, than its trace's peak
 _AIM, _TIGHTER = 0.95, 0.85  # of what would just fit, and of an allowance that has failed
 _DOUBT = 1.25  # times a budget that nobody asked for: a step below it is still tried
 _WORTH_A_PIECE = 3  # times the gradients' bytes
@@ -62,9 +62,7 @@ class Search:
             return None
         if self.room is None or is_first:
             self.room = room.measure(self._model, self._budget, exactly=False)
-        taken = _SURELY * need.flow.peak
-        if taken > self._free(need):
-            taken = need.bytes()
+        taken = _estimate(need, self._free(need))
         if taken > _AIM * self._free(need) and is_first:
             self.room = room.measure(self._model, self._budget, exactly=True)
         free = self._free(need)
@@ -164,6 +162,19 @@ _UNWATCHED = (
     "they were far from the limit at first, so the workers do not compare them. They always do if "
     "memory_budget is a size"
 )
+
+
+def _estimate(need: Need, free: float) -> int:
+    """It compiles nothing where the trace leaves no doubt."""
+    peak = need.flow.peak
+    if _SURELY * peak <= free:
+        return _SURELY * peak
+    try:
+        return peak if peak > _SURELY * free else need.bytes()
+    except Exception as error:  # a GPU's compiler tries kernels on tensors of the real size
+        if not backend.setup.is_out_of_memory(error):
+            raise
+        return int(max(peak, _DOUBT * free))
 
 
 def _growth(known: Sizes, sizes: Sizes) -> float:

@@ -105,10 +105,13 @@ def test_a_longer_batch_gets_a_new_plan_and_its_pieces_add_up(tmp_path):
     batches = [sequences(*shape, seed) for seed, shape in enumerate(shapes)]
     model = same_as_stock(lambda: tower(2), batches, 2 * MIB, steps_per_execution=1 + (not ON_JAX))
     assert plan_of(model)["micro_batches"] > 2
+    x, y = batches[0]
+    error = abs(model(x) - y)[x > 0]
+    assert model.evaluate(x, y, verbose=0)[1] == pytest.approx(float(ops.mean(error)), rel=1e-5)
     model.save(tmp_path / "model.keras")
     assert int(kp.load_model(tmp_path / "model.keras").optimizer.iterations) == 4
     kp.compile(model, model.optimizer, "mse", memory_budget=None)
-    model.train_on_batch(*batches[0])
+    model.train_on_batch(x, y)
     assert int(model.optimizer.iterations) == 5
 
 
