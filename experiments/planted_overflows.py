@@ -7,6 +7,8 @@
 Each model of planted_overflow_cases.py trains three times from the same weights, on the same
 batches: under stock Keras in float32 and in mixed_float16, and under a default `kp.compile`.
 The losses are the last epoch's. `Named` is what `kp.find_overflow` says of the first batch.
+Beside a gap above 2%, `by hand` is that of stock Keras with the same layers in float32 from the
+start. It shows what the rounding of the other layers does to that model.
 
 For a healthy model it times what watching adds to each step, in place, since a difference of two
 whole runs would be lost in their noise.
@@ -49,19 +51,24 @@ def row_of(title: str, make: Callable[..., Any]) -> list[str]:
     import keras
 
     from kerasperf.training.overflow import promoted_layers
+    from kerasperf.training.overflow.promotion import parts_at, places_of, promote
 
     expected = last_loss(prepared(make, "float32", keras.Model.compile))
     stock = last_loss(prepared(make, "mixed_float16", keras.Model.compile))
     case = prepared(make, "mixed_float16", kp.compile)
     batch = keras.tree.map_structure(lambda a: a if a is None else a[:BATCH_SIZE], (case.x, case.y))
     named, found = kp.find_overflow(case.model, *batch).layers, last_loss(case)
-    gap = found / expected - 1
+    gap, remark = found / expected - 1, ""
+    if not abs(gap) <= TARGET:
+        by_hand = prepared(make, "mixed_float16", keras.Model.compile)
+        promote(by_hand.model, parts_at(by_hand.model, places_of(case.model)))
+        remark = f", missed (by hand: {last_loss(by_hand) / expected - 1:+.1%})"
     return [
         title,
         ", ".join(named) + " (wrong)" * (case.culprit not in named),
         ", ".join(promoted_layers(case.model)),
         *(f"{loss:.4g}" for loss in (expected, stock, found)),
-        f"{gap:+.1%}" + " (missed)" * (not abs(gap) <= TARGET),
+        f"{gap:+.1%}{remark}",
     ]
 
 
@@ -99,7 +106,7 @@ def healthy() -> str:
     Adapter.of(model).add_hook(key, timed)
     model.fit(x, x[:, :1], 128, verbose=0)
     start, first = time.perf_counter(), len(own)
-    model.fit(x, x[:, :1], 128, epochs=2, verbose=0)
+    model.fit(x, x[:, :1], 128, epochs=6, verbose=0)
     step, added = (time.perf_counter() - start) / (len(own) - first), np.mean(own[first:])
     return (
         f"A healthy run promotes {promoted_layers(model) or 'nothing'}. Watching takes "

@@ -13,6 +13,7 @@ from kerasperf import backend
 from kerasperf.backend import internals
 from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.steps import Batch, Logs
+from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.distribute import job
 from kerasperf.optimizers.distributed import DistributedOptimizer, counters_of, driver_of
 from kerasperf.optimizers.held import optimizers_of
@@ -122,6 +123,7 @@ class _Fit:
         most = min(self._micro_batches * self._width, _MOST_KEPT)
         self._kept: collections.deque[Numbered] = collections.deque(maxlen=most)
         self._spoiled: list[Numbered] = []  # the latest that was seen to be
+        self._seeds: list[tuple[Variable, Tensor]] = []  # from before the call, if it is checked
         self._epoch_steps: int | None = None
         self._stillness: Stillness | None = None
         self._has_told = self._is_still = False
@@ -142,7 +144,7 @@ class _Fit:
         try:
             logs = run(iter((batch,)))
         except NonFiniteGradientsError as error:
-            self._calm_until = 0
+            self._calm_until, self._seeds = 0, []
             return self._after_error(run, error, 1)
         skips.passed(1, logs)
         return logs
@@ -167,8 +169,12 @@ class _Fit:
             self._kept.extend(enumerate(batches, self.batch))
             iterator = self._feed(batches)
         self.batch += steps
+        self._seeds = []
         if checks:
             skips.catch_up()
+            # A job's first step is what gives each worker seeds of its own.
+            if steps == 1 and self._may_promote and (skips.steps or not self._is_in_job):
+                self._note_seeds()
         try:
             logs = run(iterator)
         except NonFiniteGradientsError as error:
@@ -216,6 +222,12 @@ class _Fit:
 
     def _feed(self, batches: list[Batch]) -> Iterator[Batch]:
         return iter(batches) if self._width == 1 else backend.steps.feed(self._model, batches)
+
+    def _note_seeds(self) -> None:
+        weights = set(map(id, self._model.weights))
+        seeds = [one for one in self._model.non_trainable_variables if id(one) not in weights]
+        values = map(backend.tensors.snapshot, Adapter.of(self._model).read(seeds))
+        self._seeds = list(zip(seeds, values, strict=True))
 
     def _ask_if_still(self) -> None:
         """Once, at a time when the host reads anyway."""
@@ -310,7 +322,9 @@ class _Fit:
         notice(f"moved {names} to float32, as 16 bits were too few. {found.fault}".strip())
 
     def _run_again(self, run: Run) -> Logs:
-        """So that even an epoch of one batch has a loss."""
+        """So that even an epoch of one batch has a loss. It draws what the failed step drew."""
+        for seed, value in self._seeds:
+            seed.assign(value)
         logs = run(self._feed([self._kept[-1][1]]))
         self._skips.latest.append(logs)
         return logs

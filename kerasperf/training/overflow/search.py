@@ -79,6 +79,8 @@ class Search:
 
     def usable_scale(self) -> float:
         """A loss scale with which the gradients fit the layers that stay in 16 bits."""
+        if not self.wide.is_scaled:
+            return math.inf
         narrow = self._parts.keys() - _by_id(self.cure).keys()
         backward = (one for one in self.wide.sightings if one.point.is_backward)
         largest = max((one.values.largest for one in backward if id(one.at) in narrow), default=0)

@@ -18,7 +18,8 @@ from kerasperf.backend.interface.tensors import Tensor
 from kerasperf.optimizers.update.state import State
 from kerasperf.training.logs.spoiled import is_spoiled
 
-FIRST_LOOK, LOOK_EVERY = 50, 25  # steps; the guard's own, so that the host reads in no other
+# In steps. Looks grow rarer as a run goes on, and fall on steps in which the guard reads anyway.
+FIRST_LOOK, _LOOK_EVERY, _RAREST = 50, 25, 200
 _LAG = 4  # steps that keep the device busy while the host reads
 _FALL = 16  # skips that take the usual scale below 1
 # In updates: so many suspect ones in a row are grounds, and so are so many within the horizon.
@@ -138,7 +139,7 @@ class Skips:
         logs = list(self.latest)[-self._unseen :][:calls] if self._unseen else []
         self._snapshot, self._unseen = None, self._unseen - calls
         while self._look_at <= self.steps:
-            self._look_at += LOOK_EVERY
+            self._look_at += min(_LOOK_EVERY * (1 + self._look_at // 100), _RAREST)
         if not self.steps:
             self._skipped_before = self._counts.skipped
         if before is not None and (skipped := self._counts.skipped - before.skipped) > 0:

@@ -6,7 +6,7 @@ import pytest
 from backends import HostReads, jax_only, own_step
 from keras import layers, ops, optimizers
 from toy import assert_same_weights, data, dense_model, fit
-from training.overflow.faults import OwnCall, chain, energy_model, in_float32, magnitudes
+from training.overflow.faults import Energy, OwnCall, chain, energy_model, in_float32, magnitudes
 
 import kerasperf as kp
 from kerasperf.training.overflow import promoted_layers, repair
@@ -51,6 +51,15 @@ def test_a_fault_from_the_start_costs_no_step_and_stays_mended(tmp_path, capsys)
     assert promoted_layers(loaded) == ["energy"]
     np.testing.assert_allclose(model.predict(x, verbose=0), theirs(x), atol=0.02)
     np.testing.assert_array_equal(loaded(x), model(x))
+
+
+def test_the_batch_that_is_run_again_draws_the_same():
+    def make():
+        return chain(Energy(), layers.Dropout(0.5, seed=1, dtype="float32"))
+
+    x, y = magnitudes(8, 1e3)
+    found = fit(compiled(make()), x, y).history["loss"]
+    assert found == pytest.approx(reference(make, x, y)[1], rel=5e-3)
 
 
 def test_unscaled_features_pass_a_sequential_that_made_its_own_input():
