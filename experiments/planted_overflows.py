@@ -50,8 +50,8 @@ def last_loss(case: Any) -> float:
 def row_of(title: str, make: Callable[..., Any]) -> list[str]:
     import keras
 
+    from kerasperf.backend.promotion import parts_at, places_of, promote
     from kerasperf.training.overflow import promoted_layers
-    from kerasperf.training.overflow.promotion import parts_at, places_of, promote
 
     expected = last_loss(prepared(make, "float32", keras.Model.compile))
     stock = last_loss(prepared(make, "mixed_float16", keras.Model.compile))

@@ -1,10 +1,11 @@
 """Every look behind the public API of Keras and TensorFlow that is taken at a traced step."""
 
 import inspect
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
+from tensorflow.python.ops.op_selector import UnliftableError
 
 Function: TypeAlias = tf.types.experimental.PolymorphicFunction
 Trace: TypeAlias = tf.types.experimental.ConcreteFunction
@@ -23,6 +24,21 @@ def traced_step(model: keras.Model) -> Function | None:
 def traces_of(step: Function) -> list[Trace]:
     """The concrete functions that exist. Asking for one by its arguments could trace anew."""
     return list(step._list_all_concrete_functions())
+
+
+def traced_ahead(step: Function, batch: Any) -> Trace | None:
+    """The trace that a call would make. None if a variable's first value depends on the batch."""
+    try:
+        return step.get_concrete_function(batch)
+    except UnliftableError:
+
+        def first_call(*arguments: Any) -> Any:
+            """Only the trace that has made the variables can give them their values."""
+            del step._call
+            return step._concrete_variable_creation_fn(*arguments)
+
+        step._call = first_call
+        return None
 
 
 def called_graph(op: tf.Operation, attribute: str) -> tf.Graph:

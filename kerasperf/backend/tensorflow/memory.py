@@ -58,7 +58,9 @@ def need_of(model: keras.Model, batch: Batch, rows: int | None = None) -> Need |
         return leaf if rows is None else tf.TensorSpec((rows, *leaf.shape[1:]), leaf.dtype)
 
     batch = keras.tree.map_structure(as_called, batch)
-    graph = step.get_concrete_function(batch).graph
+    if (trace := graphs.traced_ahead(step, batch)) is None:
+        return None
+    graph = trace.graph
     flow = flow_of(graph, list(zip(graph.inputs, sizes_of(batch), strict=False)))
     on_host = 0 if setup.current_device().is_gpu else _BYTES_OF_OP * len(flow.nodes)
     flow = flow.without_unused()

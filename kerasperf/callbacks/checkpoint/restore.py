@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from kerasperf import backend
-from kerasperf.backend import derived, layer_state
+from kerasperf.backend import derived, layer_state, promotion
 from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.steps import Batch
 from kerasperf.backend.interface.tensors import Variable
@@ -33,6 +33,8 @@ def restore_weights(model: keras.Model, files: CheckpointFiles, manifest: Manife
     arrays = state.migrated(read_arrays(files, manifest), manifest["format"], groups)
     where = str(files.folder / manifest["file"])
     state.assign(groups, arrays, where)
+    places = manifest.get("kept", {}).get("overflow", {}).get("promoted", ())
+    promotion.promote(model, promotion.parts_at(model, places))
     _restore_layers(model, arrays, where)
 
 

@@ -86,7 +86,7 @@ class _Hook:
             raise StopIteration
         if self._is_in_job:
             batches = [
-                batch if is_filler(batch) or _rows_in(batch) else _as_filler(batch)
+                batch if is_filler(batch) or _rows_in(batch) else as_filler(batch)
                 for batch in batches
             ]
         else:
@@ -170,7 +170,7 @@ def _rows_in(batch: Batch) -> int:
     return next(iter(getattr(batch, "shape", ())), 1)
 
 
-def _as_filler(batch: Batch) -> Batch:
+def as_filler(batch: Batch) -> Batch:
     """Many operations fail on no rows. Its values do not matter."""
 
     def filled(leaf: Any) -> Any:

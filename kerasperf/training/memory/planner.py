@@ -17,7 +17,7 @@ from kerasperf.distribute.agreement import poll
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.memory import Budget, describe_bytes
 from kerasperf.runtime.notices import notice
-from kerasperf.training.logs.hook import _as_filler
+from kerasperf.training.logs.hook import as_filler
 from kerasperf.training.memory import pieces
 from kerasperf.training.memory.plan import Follower, Plan
 from kerasperf.training.memory.room import measure
@@ -63,6 +63,9 @@ class _Planner:
 
     def _make(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
         made = run(*given, **named)
+        if not self._is_first:  # layers may have moved to float32
+            self._seen.clear()
+            self._search.start_anew()
         self._elements = self._model.steps_per_execution if backend.measuring.READS_IN_GRAPH else 1
         Adapter.of(self._model).add_hook(self, self._call)
         return made
@@ -114,7 +117,7 @@ class _Planner:
         """Tightens the plan until they fit. If it has changed, returns the hook's new `run`."""
         is_together = job.size() > 1 and (self._is_first or self._polls)
         if job.size() > 1:
-            batches = [b if is_filler(b) or pieces.rows_of(b) else _as_filler(b) for b in batches]
+            batches = [b if is_filler(b) or pieces.rows_of(b) else as_filler(b) for b in batches]
         before = self._follower.plan
         while True:
             found = None if is_seen else self._next_plan(batches, is_together)

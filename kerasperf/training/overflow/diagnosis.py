@@ -8,10 +8,10 @@ from typing import NamedTuple
 import keras
 
 from kerasperf.backend.interface.steps import Batch, is_filler
+from kerasperf.backend.promotion import Place, parts_at, places_of, widened
 from kerasperf.distribute import job
 from kerasperf.training.overflow.causes import cause_of
 from kerasperf.training.overflow.probe import probe
-from kerasperf.training.overflow.promotion import Place, parts_at, places_of, widened
 from kerasperf.training.overflow.report import describe
 from kerasperf.training.overflow.search import Search
 from kerasperf.training.overflow.values import SMALLEST

@@ -18,12 +18,12 @@ from kerasperf.backend.adapter import is_stock, replaced
 from kerasperf.backend.derived import own_weights
 from kerasperf.backend.interface.steps import Batch
 from kerasperf.backend.interface.tensors import Tensor, Variable
+from kerasperf.backend.promotion import is_container, is_one_piece, parts_of
 from kerasperf.distribute import job
 from kerasperf.optimizers.held import optimizers_of
 from kerasperf.training.added_losses import adding_wide_losses
 from kerasperf.training.logs.metrics import metrics_of
 from kerasperf.training.logs.spoiled import losses_in
-from kerasperf.training.overflow.promotion import is_container, is_one_piece, parts_of
 from kerasperf.training.overflow.values import Point, Sighting, is_real, values_of
 
 _RESULTS = (Point.LOSS, Point.WEIGHT_GRADIENT)

@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from kerasperf import backend
-from kerasperf.backend import internals
+from kerasperf.backend import internals, promotion
 from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.interface.tensors import Tensor, Variable
@@ -21,7 +21,6 @@ from kerasperf.optimizers.update import scalers
 from kerasperf.runtime.errors import NonFiniteGradientsError
 from kerasperf.runtime.notices import notice
 from kerasperf.training.logs import spoiled
-from kerasperf.training.overflow import promotion
 from kerasperf.training.overflow.diagnosis import (
     Diagnosis,
     Numbered,

@@ -9,10 +9,10 @@ from keras import ops
 
 from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.internals import layers_of
+from kerasperf.backend.promotion import names_of, narrow_parts
 from kerasperf.runtime.errors import InputError
 from kerasperf.training.overflow.causes import cause_of
 from kerasperf.training.overflow.probe import predicts, probe
-from kerasperf.training.overflow.promotion import names_of, narrow_parts
 from kerasperf.training.overflow.search import Parting, Search
 from kerasperf.training.overflow.values import SMALLEST, Point
 

@@ -13,8 +13,8 @@ from typing import Any
 import keras
 
 from kerasperf.backend.interface.steps import Batch
+from kerasperf.backend.promotion import is_container, narrow_parts, parts_of, widened
 from kerasperf.training.overflow.probe import Probe, predicts, probe
-from kerasperf.training.overflow.promotion import is_container, narrow_parts, parts_of, widened
 from kerasperf.training.overflow.values import LARGEST, SMALLEST, Point, Sighting, Values
 
 _MOST_TRIALS = 64  # in thinning

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from kerasperf.backend.adapter import Adapter
-from kerasperf.training.overflow.promotion import is_container, narrow_parts
+from kerasperf.backend.promotion import is_container, narrow_parts
 
 _LARGEST_READ = 2**16  # values of a weight
 
