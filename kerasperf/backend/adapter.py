@@ -45,6 +45,7 @@ class Adapter:
         self._step_changes: dict[Hashable, Callable[[Step], Step]] = {}
         self.rewrite: Callable[[Step], Step] | None = None
         self._compilers: dict[Phase, Callable[[Step], Step]] = {}
+        self.test_pieces = 1  # into which a memory plan cuts each batch of an evaluation
         self.kept: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
 
     @classmethod

@@ -18,6 +18,7 @@ from keras.optimizers import Optimizer
 
 from kerasperf import backend
 from kerasperf.backend.adapter import AROUND_STEP, PHASES, Adapter, wrap_class
+from kerasperf.backend.interface.steps import Phase
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.backend.internals import layers_of
 from kerasperf.optimizers.batch.step import Step, announced, running
@@ -30,7 +31,7 @@ class Bindable(Optimizer):
     def bind(self, model: keras.Model) -> None:
         """Wraps the model's step. Keras must not have made its `train_function` yet."""
         for phase in PHASES:
-            count = functools.partial(micro_batches_of, model)
+            count = functools.partial(micro_batches_of, model, phase)
             wrapper = functools.partial(announced, model, phase, count)
             Adapter.of(model).wrap_step(Step, wrapper, phase, AROUND_STEP)
 
@@ -66,8 +67,10 @@ def bind_optimizers(model: keras.Model) -> None:
             optimizer.bind(model)
 
 
-def micro_batches_of(model: keras.Model) -> int:
-    """How many of its steps make one update."""
+def micro_batches_of(model: keras.Model, phase: Phase = "train") -> int:
+    """How many of its steps make one update, or one batch of an evaluation."""
+    if phase == "test":
+        return Adapter.of(model).test_pieces
     return max((getattr(one, "steps_in_update", 1) for one in optimizers_of(model)), default=1)
 
 

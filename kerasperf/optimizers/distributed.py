@@ -20,6 +20,7 @@ from kerasperf.optimizers.masters.masters import float32_slots
 from kerasperf.optimizers.masters.moving_statistics import build_statistics_wide, widen_statistics
 from kerasperf.optimizers.saving import compile_config
 from kerasperf.optimizers.saving.storable import OPTIONS as OPTIONS, Storable
+from kerasperf.optimizers.shards.shards import wrapper_that_cut
 from kerasperf.optimizers.update import scalers
 from kerasperf.optimizers.update.driver import Driver
 from kerasperf.optimizers.update.loss_scale import SETTINGS, LossScale, StockScale
@@ -87,6 +88,11 @@ class DistributedOptimizer(Storable, keras.optimizers.LossScaleOptimizer):
         check_count("accumulation_steps", accumulation_steps)
         _check_sharding(shard_optimizer)
         inner, theirs = _unwrap(optimizer)
+        if wrapper_that_cut(inner) is not None:
+            raise InputError(
+                "`optimizer` has only this worker's shard of its state. To go on with that, "
+                "compile with `model.optimizer`. For other options, make a new optimizer."
+            )
         loss_scale, accumulation_steps = settings_with(inner, loss_scale, int(accumulation_steps))
         goes_on = theirs is not None and theirs.built and initial_scale is None
         if theirs is not None and loss_scale in ("auto", "dynamic"):

@@ -52,9 +52,10 @@ def host_limit(workers: int, root: Path = Path("/")) -> int:
     return limit
 
 
-def host_bytes() -> int:
-    """The resident size."""
-    return psutil.Process().memory_info().rss
+def host_bytes(*, with_files: bool = True) -> int:
+    """The resident size. The system drops the pages of mapped files when memory is short."""
+    found = psutil.Process().memory_info()
+    return found.rss - (0 if with_files else getattr(found, "shared", 0))
 
 
 def peak_host_bytes() -> int:

@@ -8,6 +8,7 @@ from keras.optimizers import LossScaleOptimizer, Optimizer
 from kerasperf import backend
 from kerasperf.backend.internals import note_optimizer
 from kerasperf.optimizers.distributed import OPTIONS, DistributedOptimizer
+from kerasperf.optimizers.shards.shards import wrapper_that_cut
 from kerasperf.runtime.errors import InputError, check_choice
 from kerasperf.runtime.memory import parse_budget
 from kerasperf.training.adapting import adapt
@@ -105,6 +106,9 @@ class _Wrapping:
                     f"{', '.join(self._options)} itself."
                 )
             return optimizer
+        earlier = wrapper_that_cut(optimizer)
+        if earlier is not None and all(getattr(earlier, n) == v for n, v in self._options.items()):
+            return earlier
         if optimizer not in self._made:
             options = self._options
             scales = isinstance(optimizer, LossScaleOptimizer) or optimizer.loss_scale_factor

@@ -1,8 +1,9 @@
+import numpy as np
 import psutil
 import pytest
 
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.memory import describe_bytes, host_limit, parse_budget
+from kerasperf.runtime.memory import describe_bytes, host_bytes, host_limit, parse_budget
 
 
 @pytest.mark.parametrize(
@@ -43,3 +44,10 @@ def test_the_workers_of_a_container_share_its_tightest_limit(tmp_path, groups, s
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
     assert host_limit(2, tmp_path) == 500_000
+
+
+def test_the_pages_of_a_mapped_file_can_be_left_out(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(2**26))
+    before = host_bytes(), host_bytes(with_files=False)
+    assert (mapped := np.memmap(tmp_path / "data", mode="r")).max() == 0
+    assert host_bytes() - before[0] > mapped.size / 2 > host_bytes(with_files=False) - before[1]

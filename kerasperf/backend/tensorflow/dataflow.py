@@ -28,13 +28,7 @@ _SMALL_CONSTANT = 64  # values: only such a one can hold a shape
 
 def flow_of(graph: tf.Graph, given: Given) -> Dataflow:
     """Its operations are numbered as in `get_operations`, and their outputs in that order."""
-    return _Reading(graph, given, _guesses([shape for _, shape in given])).flow()
-
-
-def _guesses(shapes: Sequence[Shape]) -> tuple[int, int]:
-    """For sizes that cannot be worked out: the batch's rows, and its longest next axis."""
-    rows = next((shape[0] for shape in shapes if shape), 1)
-    return rows, max((shape[1] for shape in shapes if len(shape) > 1), default=1)
+    return _Reading(graph, given, next((shape[0] for _, shape in given if shape), 1)).flow()
 
 
 def _in_running_order(operations: list[tf.Operation]) -> list[tf.Operation]:
@@ -68,8 +62,8 @@ def _broadcast_axes(first: Any, second: Any, dtype: tf.DType) -> list[tf.Tensor]
 
 
 class _Reading:
-    def __init__(self, graph: tf.Graph, given: Given, guesses: tuple[int, int]) -> None:
-        self._graph, self._guesses = graph, guesses
+    def __init__(self, graph: tf.Graph, given: Given, rows: int) -> None:
+        self._graph, self._rows = graph, rows
         self._operations = _in_running_order(graph.get_operations())
         self._shapes = {id(tensor): shape for tensor, shape in given}
         self._inner: dict[tuple[int, str], _Reading] = {}
@@ -88,7 +82,7 @@ class _Reading:
             if outputs and not (kind in _HELD_ALREADY or kind in _VIEWS):
                 sizes[outputs[0] : outputs[-1] + 1] = self._sizes_of(op)
             scratch = max((inner.flow().peak for inner in self._within(op)), default=0)
-            is_pure = not (op.op_def.is_stateful or kind == "Placeholder")
+            is_pure = not (op.op_def.is_stateful or kind in ("Placeholder", *_OF_SHAPES))
             nodes.append(Node(places[op], inputs, outputs, is_pure, kind in _VIEWS, scratch))
         results = frozenset(numbers[id(tensor)] for tensor in getattr(self._graph, "outputs", ()))
         return Dataflow(nodes, sizes, results)
@@ -97,13 +91,19 @@ class _Reading:
         sizes = list(map(self._bytes_of, op.outputs))
         lists = [place for place, tensor in enumerate(op.outputs) if tensor.dtype == tf.variant]
         if op.type in _LOOPS and lists:  # they keep what the backward pass needs of each turn
-            body, limit = self._reading(op, "body"), tf.get_static_value(op.inputs[1])
-            turns = self._guesses[1] if limit is None or limit < 0 else int(limit)
+            body, turns = self._reading(op, "body"), self._turns(op)
             items = [one.inputs[_ITEMS[one.type]] for one in body._operations if one.type in _ITEMS]
             kept = sum(body._bytes_of(t) for t in items if t.op.type not in _HELD_ALREADY)
             for place in lists:
                 sizes[place] = turns * kept // len(lists)
         return sizes
+
+    def _turns(self, loop: tf.Operation) -> int:
+        """As many as the rows of a tensor that it goes through, or else its limit."""
+        sources = [t.op.inputs[0] for t in loop.inputs if t.op.type == "TensorListFromTensor"]
+        limit = None if sources else tf.get_static_value(loop.inputs[1])
+        lengths = [shape[0] for shape in map(self._shape_of, sources) if shape]
+        return max([*lengths, 1 if limit is None else int(limit), 1])
 
     def _bytes_of(self, tensor: tf.Tensor) -> int:
         shape = None if tensor.dtype in _HANDLES else self._shape_of(tensor)
@@ -113,10 +113,11 @@ class _Reading:
         return self._shapes.get(id(tensor)) or self._filled(tensor.shape)
 
     def _filled(self, shape: tf.TensorShape) -> Shape | None:
+        """What cannot be worked out is guessed low, so that no guess changes a step that fits."""
         if shape.rank is None:
             return None
-        guesses = iter(self._guesses)
-        return tuple(next(guesses, self._guesses[1]) if size is None else size for size in shape)
+        guesses = iter([self._rows])
+        return tuple(next(guesses, 1) if size is None else size for size in shape)
 
     def _within(self, op: tf.Operation) -> Iterator["_Reading"]:
         if op.type in _CALLS or op.type in _LOOPS:
@@ -133,7 +134,7 @@ class _Reading:
                 for inner, outer in zip(graph.inputs, passed, strict=False)
                 if inner.dtype not in _HANDLES and (shape := self._shape_of(outer)) is not None
             ]
-            self._inner[id(op), attribute] = _Reading(graph, given, self._guesses)
+            self._inner[id(op), attribute] = _Reading(graph, given, self._rows)
         return self._inner[id(op), attribute]
 
     def _work_out_shapes(self) -> None:
@@ -187,5 +188,8 @@ class _Reading:
                 if declared is None and axis < len(sizes) and sizes[axis] is None:
                     sizes[axis] = found
         if op.type == "TensorListStack" and sizes[0] is None:
-            sizes[0] = self._guesses[1]  # a loop's turns
+            maker = op.inputs[0].op
+            while maker.type in _VIEWS:
+                maker = maker.inputs[0].op
+            sizes[0] = self._turns(maker) if maker.type in _LOOPS else 1
         return self._filled(tf.TensorShape(sizes))

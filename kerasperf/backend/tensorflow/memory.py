@@ -82,15 +82,25 @@ def recomputing(
     return rewritten
 
 
+def _merged_with_later(operations: list[tf.Operation]) -> set[tf.Operation]:
+    """oneDNN makes one op of these and a convolution. If that is behind a gate, they are too."""
+    found: set[tf.Operation] = set()
+    for op in operations:
+        if op.type == "BiasAddGrad" or any(tensor.op in found for tensor in op.inputs):
+            found.add(op)
+    return found | {op for op in operations if op.type == "Pad"}
+
+
 def _add_second_runs(graph: tf.Graph, flow: Dataflow, xla: bool) -> None:
     """Adds them to the graph, and makes the ops of the backward pass read from them."""
     operations = graph.get_operations()
     values = dict(enumerate(tensor for op in operations for tensor in op.outputs))
-    first_copy = len(values)
+    first_copy, may_be_merged = len(values), _merged_with_later(operations)
 
     @functools.cache
     def gate(waits_for: tuple[int, ...]) -> tf.Operation:
-        with tf.control_dependencies([values[number].op for number in waits_for]):
+        makers = (values[number].op for number in waits_for)
+        with tf.control_dependencies([op for op in makers if op not in may_be_merged]):
             return tf.no_op()
 
     @functools.cache

@@ -81,7 +81,7 @@ def announced(
 ) -> Logs:
     """Wraps a step. It runs it again for as long as the optimizer asks for other gradients."""
     part = Part(phase, backend.tensors.in_trace(examples_in(batch)), is_filler(batch))
-    step, count = Step(model, without_mark(batch), part), micro_batches() if phase == "train" else 1
+    step, count = Step(model, without_mark(batch), part), micro_batches()
     if phase == "train" and job.rank():
         backend.steps.draw_apart(job.rank())
     changing = model.non_trainable_variables if count > 1 else []

@@ -1,4 +1,4 @@
-"""Keeps batch norm's moving statistics in float32, under a policy whose weights have 16 bits.
+"""Keeps the statistics of normalising layers in float32, under a policy whose weights have 16 bits.
 
 A step moves them by a hundredth of the way, which 16 bits round away long before they arrive. A
 variance may also be too large for float16.
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras.layers import BatchNormalization
+from keras.layers import BatchNormalization, Normalization
 
 from kerasperf.backend.adapter import Adapter, wrap_class
 from kerasperf.backend.internals import layers_of
@@ -19,6 +19,7 @@ from kerasperf.runtime.precision import NARROW
 def build_statistics_wide() -> None:
     """For the layers that are built from now on, so that nothing loaded into them is rounded."""
     wrap_class(BatchNormalization, "add_weight", _add_weight)
+    wrap_class(Normalization, "__init__", _in_float32)
 
 
 def widen_statistics(model: keras.Model) -> None:
@@ -33,6 +34,12 @@ def widen_statistics(model: keras.Model) -> None:
     for layer in layers if narrow else ():
         if isinstance(layer, keras.Model):
             Adapter.of(layer).remake()  # a step that has been traced reads the old ones
+
+
+def _in_float32(run: Callable[..., None], layer: Normalization, *given: Any, **named: Any) -> None:
+    """It works its variance out in the type that it computes in."""
+    is_wide = keras.dtype_policies.get(named.get("dtype")).variable_dtype not in NARROW
+    run(layer, *given, **(named if is_wide else {**named, "dtype": "float32"}))
 
 
 def _add_weight(run: Callable[..., Any], layer: keras.Layer, *given: Any, **named: Any) -> Any:

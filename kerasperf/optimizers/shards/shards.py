@@ -25,6 +25,12 @@ from kerasperf.optimizers.update.state import State
 from kerasperf.runtime.notices import notice
 
 _NOTHING = Span(0, 0, (0,))
+_CUT_BY = "_kerasperf_cut_by"
+
+
+def wrapper_that_cut(optimizer: keras.optimizers.Optimizer) -> Any:
+    """The only one that can go on with its state, if that is sharded."""
+    return vars(optimizer).get(_CUT_BY, lambda: None)()
 
 
 class _Shard(NamedTuple):
@@ -109,6 +115,7 @@ class Shards:
                 self.stand_ins[place] = stand_in
         self._reader = _Reader(self._optimizer.iterations, list(self._shards.values()))
         state.touched.clear()
+        vars(inner)[_CUT_BY] = lambda: self._optimizer  # in a function, where no save looks
 
     def start(self, name: str) -> None:
         """Gives all workers their parts of what rank 0 has loaded. All call this together."""

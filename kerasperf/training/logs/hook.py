@@ -57,11 +57,12 @@ class _Hook:
         self._of_metrics: dict[int, Window] = {}
         self._correct = backend.tensors.traced(self._corrected)
         self._logs: Logs = {}
+        self._steps = 0  # since the metrics were reset
         self._is_in_job = job.size() > 1
         self._accumulates = self._is_merged = False
 
     def make(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        self._accumulates = self._phase == "train" and micro_batches_of(self._model) > 1
+        self._accumulates = micro_batches_of(self._model, self._phase) > 1
         self._is_merged = self._is_in_job or self._accumulates
         if any(given[:1]) or named.get("force"):  # the open window may have been dropped
             self._window, self._of_metrics = None, {}
@@ -71,7 +72,7 @@ class _Hook:
         return made
 
     def reset(self) -> None:
-        self._window, self._of_metrics, self._logs = None, {}, {}
+        self._window, self._of_metrics, self._logs, self._steps = None, {}, {}, 0
 
     def reported(self, run: Callable[[Batch], Logs], batch: Batch) -> Logs:
         return self._merging.reported(run, batch) if self._is_merged else run(batch)
@@ -96,6 +97,7 @@ class _Hook:
             is_wanted = merging.calls or (self._accumulates and merging.losses)
             count = 1 if self._is_merged and (is_wanted or not merging.is_traced) else len(batches)
             self._logs = run(backend.steps.feed(model, batches[:count]))
+            self._steps += count
             if self._is_merged and LATER in self._logs:
                 self._logs = self._finish(dict(self._logs), batches[0])
             batches = batches[count:]
@@ -134,6 +136,8 @@ class _Hook:
 
     def _position(self) -> Tensor:
         """0 unless the update's window is open."""
+        if self._phase == "test":
+            return ops.convert_to_tensor(self._steps % micro_batches_of(self._model, "test"))
         counters = counters_of(self._model.optimizer)[0].positions()
         return functools.reduce(ops.add, Adapter.of(self._model).read(counters))
 

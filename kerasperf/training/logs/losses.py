@@ -20,7 +20,7 @@ Row = list[Tensor]  # examples, examples · value, amount · value, amount; each
 
 
 class LossTable:
-    """The compiled and added losses among one step's `terms`. A row stands for each."""
+    """The compiled, added and computed losses among one step's `terms`. A row stands for each."""
 
     def __init__(self, model: keras.Model, terms: Sequence[Term]) -> None:
         self._model = model
@@ -29,7 +29,7 @@ class LossTable:
         for term in terms:
             if term.place is not None and left:
                 self._pairs.append((term, left[term.place]))
-            elif term.is_added and is_stock(model, "compute_loss"):
+            elif is_stock(model, "compute_loss") if term.is_added else term.loss is None:
                 self._pairs.append((term, internals.CompiledLoss(None, 1.0, None)))
 
     def __len__(self) -> int:

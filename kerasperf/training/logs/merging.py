@@ -116,7 +116,7 @@ class Merging:
         return logs
 
     def _accumulates(self) -> bool:
-        return self._phase == "train" and micro_batches_of(self._model) > 1
+        return micro_batches_of(self._model, self._phase) > 1
 
 
 def flat(logs: Mapping[str, Tensor]) -> Logs:

@@ -6,16 +6,16 @@ from typing import Any
 import keras
 
 from kerasperf import backend
-from kerasperf.backend.adapter import Adapter, is_stock
+from kerasperf.backend.adapter import is_stock
 from kerasperf.backend.dataflow import Dataflow
 from kerasperf.backend.interface.steps import Batch, filler, is_filler, without_mark
 from kerasperf.backend.internals import layers_of
 from kerasperf.optimizers.batch.layers import recurrent_states
 from kerasperf.optimizers.distributed import DistributedOptimizer
 from kerasperf.optimizers.held import optimizers_of
+from kerasperf.training.memory.coupling import couples_rows
 
 MIXES_ROWS = "its loss is no sum or mean of a loss for each example"
-_PRIMES = (1009, 1013, 1019, 1021, 1031)
 
 
 def rows_of(batch: Batch) -> int:
@@ -59,17 +59,9 @@ def why_not(model: keras.Model, batch: Batch, flow: Dataflow) -> str | None:
     sizes = backend.memory.sizes_of(batch)
     if len(sizes) != len(leaves) or {shape[:1] for shape in sizes} != {(rows_of(batch),)}:
         return "its batch is not made of dense tensors with a row for each example"
-    if _compares_rows(model, batch, flow):
-        return "it compares the examples of a batch with each other"
+    if couples_rows(model, batch, flow):
+        return "its output or loss for one example depends on the other examples"
     return None
-
-
-def _compares_rows(model: keras.Model, batch: Batch, flow: Dataflow) -> bool:
-    """As a contrastive loss does. On n rows it then makes a tensor of a multiple of n² values."""
-    rows = min(_PRIMES, key=lambda prime: sum(size % prime == 0 for size in flow.sizes))
-    Adapter.of(model).remake()  # or TensorFlow would trace for any number of rows
-    need = backend.memory.need_of(model, batch, rows)
-    return need is None or any(size and size % rows**2 == 0 for size in need.flow.sizes)
 
 
 def has_fixed_shapes(model: keras.Model) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from kerasperf import backend
-from kerasperf.backend.adapter import Adapter
+from kerasperf.backend.adapter import Adapter, is_stock
 from kerasperf.backend.dataflow import Dataflow
 from kerasperf.backend.interface.memory import Sizes
 from kerasperf.backend.interface.steps import Batch, Logs, Step
@@ -61,6 +61,7 @@ class Follower:
                 driver.shard()
             if plan.pieces != before.pieces:
                 driver.cut_into(plan.pieces)
+        adapter.test_pieces = plan.pieces if is_stock(self._model, "test_step") else 1
         adapter.rewrite_step(self._recomputing)
         if plan.pieces > 1:
             adapter.wrap_step(self, self._watching_losses)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kerasperf import backend
-from kerasperf.backend.adapter import Adapter, is_stock
+from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.memory import Sizes
 from kerasperf.backend.interface.steps import Batch, Logs, is_filler
 from kerasperf.distribute import job
@@ -72,7 +72,7 @@ class _Planner:
 
     def _make_test(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
         made = run(*given, **named)
-        if self._follower.plan.pieces > 1 and is_stock(self._model, "test_step"):
+        if Adapter.of(self._model).test_pieces > 1:
             Adapter.of(self._model).add_hook(self, self._test_call, "test")
         return made
 
@@ -81,9 +81,7 @@ class _Planner:
         if not (batches := backend.steps.take(self._model, iterator)):
             raise StopIteration
         for batch in batches:
-            count = self._follower.plan.pieces
-            count = count if job.size() > 1 else min(count, pieces.rows_of(batch) or 1)
-            logs = self._in_pieces(run, batch, count)
+            logs = self._in_pieces(run, batch, Adapter.of(self._model).test_pieces)
         return logs
 
     def _in_pieces(self, run: Run, batch: Batch, count: int) -> Logs:

@@ -36,7 +36,7 @@ def measure(model: keras.Model, budget: memory.Budget, *, exactly: bool) -> Room
     if backend.setup.current_device().is_gpu:
         used, limit = backend.memory.gpu_bytes() or (0, math.inf)
     else:
-        used = memory.host_bytes() - backend.memory.pooled_host_bytes()
+        used = memory.host_bytes(with_files=budget != "auto") - backend.memory.pooled_host_bytes()
         limit = memory.host_limit(job.engine().local_size if job.has_peers() else 1)
     others = max(used - weights_of(model) - state_of(model), 0)
     return Room(budget if isinstance(budget, int) else limit, others)

@@ -69,6 +69,8 @@ class Search:
         self.is_near |= need.flow.peak > _NEAR * free
         if self._follower.mixes_rows and self._follower.plan.pieces > 1:
             return self._refusal(need, taken, pieces.MIXES_ROWS)
+        if self._budget == "auto" and self.room.others >= self.room.budget:
+            return None  # it has more than its share already, so that is no limit
         if taken > free and not is_known:
             found = self._tighter(batch, piece, need, taken, is_alone=is_alone)
             is_doubtful = taken - free < (_DOUBT - 1) * self.room.budget

@@ -99,6 +99,13 @@ def test_moving_statistics_arrive(dtype, spread):
     assert float(norm.moving_variance[0]) == pytest.approx(1 + share * (spread**2 - 1), rel=1e-4)
 
 
+def test_normalization_adapts_to_a_variance_past_float16():
+    keras.config.set_dtype_policy("float16")
+    layer, x = keras.layers.Normalization(), np.float32([[0], [2000]])
+    layer.adapt(x)
+    np.testing.assert_allclose(layer(x), [[-1], [1]])
+
+
 def test_statistics_that_were_built_in_16_bits_are_widened():
     norm = keras.layers.BatchNormalization(dtype="float16")
     model = keras.Sequential([keras.Input((1,)), norm])

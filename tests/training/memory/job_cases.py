@@ -36,8 +36,12 @@ def batches_of(rank):
 
 if __name__ == "__main__":
     ours = model()
-    kp.compile(ours, adam(), "mse", memory_budget=MIB)
+    optimizer, batches = adam(), batches_of(kp.rank())
     with counting_only_the_model():
-        trained(ours, batches_of(kp.rank()))
-    found = {"weights": [w.tolist() for w in ours.get_weights()], "plan": plan_of(ours)}
+        kp.compile(ours, optimizer, "mse", memory_budget=MIB)
+        trained(ours, batches[:-1])
+        plan = plan_of(ours)
+        kp.compile(ours, optimizer, "mse")  # whose state is sharded by now
+        trained(ours, batches[-1:])
+    found = {"weights": [w.tolist() for w in ours.get_weights()], "plan": plan}
     Path(sys.argv[1], f"{kp.rank()}.json").write_text(json.dumps(found))

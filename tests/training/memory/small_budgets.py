@@ -18,7 +18,7 @@ MIB = 2**20
 def counting_only_the_model():
     overhead = "kerasperf.backend.tensorflow.memory._BYTES_OF_OP"
     with (
-        mock.patch.object(room.memory, "host_bytes", lambda: 0),
+        mock.patch.object(room.memory, "host_bytes", lambda **_: 0),
         mock.patch.object(room.allocator, "give_back", lambda: None),
         contextlib.nullcontext() if ON_JAX else mock.patch(overhead, 0),
     ):

@@ -19,7 +19,13 @@ def joined(*batches):
     return [np.concatenate(list(map(padded, arrays))) for arrays in zip(*batches, strict=True)]
 
 
-@pytest.mark.parametrize("engine", [pytest.param(e, marks=needs(e)) for e in ("gloo", "jax")])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param("gloo", marks=needs("gloo")),
+        pytest.param("jax", marks=[needs("jax"), pytest.mark.slow]),
+    ],
+)
 def test_all_workers_take_the_plan_that_one_needs(engine, tmp_path):
     done = run_job(Path(job_cases.__file__), 2, engine, [tmp_path])
     assert done.returncode == 0, done.stderr

@@ -10,7 +10,7 @@ import pytest
 from backends import ON_JAX, own_step, tensorflow_only
 from keras import layers, ops
 from stopped_fits import At, Crash
-from toy import assert_same_weights
+from toy import assert_same_weights, fit, seeded
 from training.memory.small_budgets import (
     MIB,
     counting_only_the_model,
@@ -159,16 +159,68 @@ def contrastive(y, predicted):
     return ops.logsumexp(ops.matmul(pooled, ops.transpose(ops.mean(y, axis=1))), axis=1)
 
 
+def balanced(y, predicted):
+    return ops.mean(ops.square(y - predicted) / (1 + ops.abs(ops.mean(y))), axis=-1)
+
+
+def running_sum(y, predicted):
+    return ops.mean(ops.square(ops.cumsum(y - predicted, axis=0)))
+
+
 @pytest.mark.parametrize(
-    ("loss", "cause"),
-    [(contrastive, "compares the examples"), (keras.losses.Dice(), "no sum or mean")],
+    ("loss", "last", "cause"),
+    [
+        (contrastive, None, "depends on the other examples"),
+        (balanced, None, "depends on the other examples"),
+        (running_sum, None, "depends on the other examples"),
+        ("mse", lambda x: x - ops.mean(x, axis=0), "depends on the other examples"),
+        (keras.losses.Dice(), None, "no sum or mean"),
+    ],
 )
-def test_a_loss_that_needs_the_whole_batch_is_not_split(loss, cause):
-    model = keras.Sequential([keras.Input((None, 2)), layers.Dense(64), layers.Dense(2)])
+def test_what_needs_the_whole_batch_is_not_split(loss, last, cause):
+    middle = layers.Dense(64), layers.Dense(2, last)
+    model = keras.Sequential([keras.Input((None, 2)), *middle])
     kp.compile(model, sgd(), loss, memory_budget=MIB)
     with pytest.raises(kp.InputError, match=f"{cause}.* Use a smaller batch"):
         trained(model, [(sequences(8, 1024)[1],) * 2])
     assert int(model.optimizer.iterations) == 0 and plan_of(model)["micro_batches"] == 1
+
+
+class Summing(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return 1e-4 * ops.sum(ops.square(y - y_pred))
+
+
+@pytest.mark.parametrize("kind", [keras.Sequential, Summing])
+def test_the_logs_of_training_and_validation_are_those_of_whole_batches(kind):
+    def root_error(y, predicted):
+        return ops.sqrt(ops.mean(ops.square(y - predicted)))
+
+    def history(compile_it, **options):
+        model = seeded(kind([keras.Input((None, 2)), layers.Dense(64, "tanh"), layers.Dense(2)]))
+        loss = keras.losses.MeanSquaredError(reduction="sum")
+        compile_it(model, keras.optimizers.SGD(1e-6), loss, metrics=[root_error], **options)
+        return model, fit(model, x, y, batch_size=6, validation_data=(x, y)).history
+
+    x = sequences(12, 512)[1]
+    y = x * np.arange(12, dtype="f4")[:, None, None]
+    model, found = history(kp.compile, memory_budget=MIB)
+    assert plan_of(model)["micro_batches"] > 1
+    wanted = history(keras.Model.compile)[1]
+    assert found == {key: pytest.approx(value, rel=1e-4) for key, value in wanted.items()}
+
+
+@tensorflow_only
+def test_convolutions_with_a_bias_are_recomputed():
+    def make():
+        convolutions = [layers.Conv2D(8, 3, padding="same", activation="relu") for _ in range(12)]
+        model = seeded(keras.Sequential([keras.Input((32, 32, 8)), *convolutions]))
+        model.set_weights([0.3 * weight for weight in model.get_weights()])
+        return model
+
+    images = np.random.default_rng(0).normal(size=(8, 32, 32, 8)).astype("f4")
+    model = same_as_stock(make, [(images, images), (images[:5], images[:5])], 3 * MIB, 1e-5)
+    assert plan_of(model)["recomputed_blocks"] > 0 and plan_of(model)["micro_batches"] == 1
 
 
 def test_when_nothing_fits_the_error_gives_the_bytes():
@@ -189,7 +241,7 @@ def test_a_trace_for_any_length_is_estimated_as_one_for_that_length():
     from kerasperf.backend.tensorflow.dataflow import flow_of
 
     def mixing(x):
-        x = layers.Lambda(lambda same: same + 0, mask=lambda *_: None)(x)
+        x = layers.Lambda(lambda longer: longer[:, ::4] + 0, mask=lambda *_: None)(x)
         return layers.MultiHeadAttention(2, 4)(*[layers.LSTM(8, return_sequences=True)(x)] * 2)
 
     model = tower(1, middle=mixing)
@@ -201,10 +253,10 @@ def test_a_trace_for_any_length_is_estimated_as_one_for_that_length():
 
     def peak(shape):
         graph = tf.function(gradients).get_concrete_function(tf.TensorSpec(shape, "int32")).graph
-        return flow_of(graph, [(graph.inputs[0], (6, 200))]).without_unused().peak
+        return flow_of(graph, [(graph.inputs[0], (6, 800))]).without_unused().peak
 
-    assert peak((6, 200)) > 2 * (6 * 2 * 200 * 200 * 4)  # the scores, and their gradient
-    assert peak((None, None)) == pytest.approx(peak((6, 200)), rel=0.3)
+    assert peak((6, 800)) > 2 * (6 * 2 * 200 * 200 * 4)  # the scores, and their gradient
+    assert peak((None, None)) == pytest.approx(peak((6, 800)), rel=0.3)
 
 
 def test_the_process_stays_within_the_budget():
