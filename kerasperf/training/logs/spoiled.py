@@ -14,8 +14,8 @@ import numpy as np
 from keras import ops
 
 from kerasperf import backend
-from kerasperf.backend.adapter import OUTSIDE_XLA, WITHIN_STEP, Adapter, wrap_class
-from kerasperf.backend.interface.steps import Batch, Logs
+from kerasperf.backend.adapter import OUTSIDE_XLA, WITHIN_STEP, Adapter, is_stock, wrap_class
+from kerasperf.backend.interface.steps import Batch, Logs, Phase
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.runtime.errors import NonFiniteGradientsError
 
@@ -33,9 +33,14 @@ def leave_out_spoiled(model: keras.Model) -> None:
     adapter.wrap_step(_Undo.undoing, undo.undoing, "train", OUTSIDE_XLA)
 
 
-def losses_in(logs: Logs) -> list[Any]:
-    """The entries that are named as losses, or else all that are real numbers."""
+def losses_in(logs: Logs, model: keras.Model | None = None, phase: Phase = "train") -> list[Any]:
+    """The entries that are named as losses, or else all that are real numbers.
+
+    Keras's own step logs the total as "loss". A "log_loss" beside that is only a metric.
+    """
     logs = logs if isinstance(logs, dict) else {}
+    if "loss" in logs and model is not None and is_stock(model, f"{phase}_step"):
+        logs = {"loss": logs["loss"]}
     reals = {name: value for name, value in logs.items() if _is_real(value)}
     return [value for name, value in reals.items() if "loss" in name] or list(reals.values())
 
@@ -46,19 +51,19 @@ def is_sound(losses: Sequence[Tensor]) -> Tensor:
     return functools.reduce(ops.logical_and, [ops.all(t) if len(t.shape) else t for t in tests])
 
 
-def is_spoiled(logs: Logs) -> bool:
+def is_spoiled(logs: Logs, model: keras.Model | None = None, phase: Phase = "train") -> bool:
     """Whether a loss in a step's logs is not finite. This waits for the step."""
-    return not all(np.isfinite(loss).all() for loss in losses_in(logs))
+    return not all(np.isfinite(loss).all() for loss in losses_in(logs, model, phase))
 
 
-def of_epoch(logs: Logs, latest: Sequence[Logs]) -> Logs:
+def of_epoch(model: keras.Model, logs: Logs, latest: Sequence[Logs]) -> Logs:
     """Corrects the `logs` that Keras has for an epoch, whose `latest` steps logged those."""
-    if not latest or not is_spoiled(latest[-1]):
+    if not latest or not is_spoiled(latest[-1], model):
         return logs
-    if is_spoiled(logs):  # they are the last step's, as for some steps of the user's own
-        return next((one for one in reversed(latest) if not is_spoiled(one)), logs)
+    if is_spoiled(logs, model):  # they are the last step's, as for some steps of the user's own
+        return next((one for one in reversed(latest) if not is_spoiled(one, model)), logs)
     # If no step has counted, a loss of 0 would pass for the best of all.
-    return logs if any(np.any(loss) for loss in losses_in(logs)) else latest[-1]
+    return logs if any(np.any(loss) for loss in losses_in(logs, model)) else latest[-1]
 
 
 class _Undo:
@@ -78,7 +83,7 @@ class _Undo:
             raise
         finally:
             _before.reset(token)
-        if not (losses := [loss for loss in losses_in(logs) if ops.is_tensor(loss)]):
+        if not (losses := [loss for loss in losses_in(logs, self._model) if ops.is_tensor(loss)]):
             return logs
         own = set(map(id, self._model.metrics_variables))
         kept = [
@@ -98,7 +103,7 @@ class _Undo:
             for variable, value in zip(self._variables, before, strict=True):
                 variable.assign(value)
 
-        backend.tensors.select(is_sound(losses_in(logs)), lambda: None, put_back)
+        backend.tensors.select(is_sound(losses_in(logs, self._model)), lambda: None, put_back)
         return logs
 
 

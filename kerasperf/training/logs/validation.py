@@ -1,7 +1,8 @@
 """Keeps a batch whose loss is not finite out of the validation that `fit` logs.
 
 A sound validation pays nothing. One that ends in NaN is run again with each batch checked, and so
-are all later ones. A call of `evaluate` by the user still gives the NaN.
+are all later ones. A generator cannot be read twice, so its batches are always checked. A call of
+`evaluate` by the user still gives the NaN.
 """
 
 from collections.abc import Callable, Iterator
@@ -43,8 +44,9 @@ class _Validation:
     def evaluate(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
         if not is_validating(named):
             return run(*given, **named)
-        first = None if self._has_failed else run(*given, **named)
-        if first is not None and not is_spoiled(first):
+        checks_at_once = self._has_failed or isinstance(named.get("x"), Iterator)
+        first = None if checks_at_once else run(*given, **named)
+        if first is not None and not is_spoiled(first, self._model, "test"):
             return first
         self._has_failed = self._checks = True
         self._sound, self._has_left_out = None, False
@@ -52,7 +54,8 @@ class _Validation:
             logs = run(*given, **named)
         finally:
             self._checks = False
-        if self._sound is None:  # the metrics are 0, which would pass for the best of all
+        # If no batch has counted, the metrics are 0, which would pass for the best of all.
+        if self._sound is None and (self._has_left_out or first):
             return first or dict.fromkeys(logs, float("nan"))
         if self._has_left_out:
             notice(
@@ -70,7 +73,7 @@ class _Validation:
         for batch in batches:
             variables = model.metrics_variables
             before = list(map(backend.tensors.snapshot, adapter.read(variables)))
-            if is_spoiled(logs := run(backend.steps.feed(model, [batch]))):
+            if is_spoiled(logs := run(backend.steps.feed(model, [batch])), model, "test"):
                 adapter.write(variables, before)
                 self._has_left_out = True
             else:

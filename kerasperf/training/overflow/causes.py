@@ -5,21 +5,42 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from kerasperf.backend.interface.steps import Batch
+from kerasperf.backend.promotion import narrow_parts, widened
 from kerasperf.distribute.replicas import name_of
 from kerasperf.runtime.precision import NARROW
-from kerasperf.training.overflow.probe import Probe
+from kerasperf.training.overflow.probe import Probe, probe
 from kerasperf.training.overflow.search import culprit_of
 from kerasperf.training.overflow.values import Sighting, is_real, on_host
 
 _KINDS = ("input", "label", "sample weight")
 
 
-def cause_of(model: keras.Model, batch: Batch, wide: Probe, where: str) -> str:
-    """Sentences on the `wide` probe of a batch, which is named as `where`."""
-    found = next(_in_data(model, batch, where), None) or next(_in_weights(model), None)
-    if found:
+def cause_of(model: keras.Model, batch: Batch, rows: Batch, wide: Probe, where: str) -> str:
+    """Sentences on the `wide` probe of some `rows` of a batch, which is named as `where`."""
+    if not (found := next(_in_data(model, batch, where), None)):
+        return _in_model(model, wide, where)
+    # A NaN may mark a missing value that the model leaves out, and an infinity may be a mask's.
+    with widened(narrow_parts(model)):
+        filled = probe(model, keras.tree.map_structure(_filled, rows), wide.scale)
+    if filled.is_finite or filled.error is not None:
+        return f"Precision is not the cause. {found}"
+    return f"{found} But the step also fails without that. {_in_model(model, filled, where)}"
+
+
+def _filled(leaf: Any) -> Any:
+    """With the mean of its finite values in the place of the others."""
+    array = on_host(leaf) if is_real(leaf) and not hasattr(leaf, "values") else None
+    if array is None or (finite := np.isfinite(array)).all():
+        return leaf
+    mean = array[finite].mean() if finite.any() else 1.0
+    return ops.convert_to_tensor(np.where(finite, array, mean), leaf.dtype)
+
+
+def _in_model(model: keras.Model, wide: Probe, where: str) -> str:
+    if found := next(_in_weights(model), None):
         return f"Precision is not the cause. {found}"
     for loss in keras.tree.flatten(getattr(model, "loss", None)):
         if isinstance(loss, keras.losses.Loss) and loss.dtype in NARROW:

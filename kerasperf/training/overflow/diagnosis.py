@@ -90,7 +90,7 @@ def _examine(model: keras.Model, batches: Sequence[Numbered], *, is_first: bool)
                 cause = cause or f"The step could not be run op by op, to look into it: {problem}"
                 break
             if not search.wide.is_finite:
-                cause = cause or cause_of(model, batch, search.wide, where)
+                cause = cause or cause_of(model, batch, rows, search.wide, where)
                 break
             scale = min(scale, search.usable_scale())
             if search.cure:

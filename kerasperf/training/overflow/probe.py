@@ -55,10 +55,19 @@ class Probe:
         return math.hypot(*(one.values.norm for one in self.sightings if one.point is point))
 
 
-def probe(model: keras.Model, batch: Batch, scale: float, *, backward: bool = True) -> Probe:
-    """Runs the model's own `train_step`, or Keras's. `backward` also looks between the layers."""
+def probe(
+    model: keras.Model, batch: Batch, scale: float, *, backward: bool = True, draw: int = 0
+) -> Probe:
+    """Runs the model's own `train_step`, or Keras's.
+
+    Args:
+        backward: Whether to look at the gradients between the layers too.
+        draw: Each number but 0 gives other random draws than the next step would make.
+    """
     recorder = _Recorder(model, scale, backward)
     with leaving_no_mark(model), adding_wide_losses(model), recorder.watching():
+        for seed in [*seeds_of(model), *internals.used_global_seed()] if draw else ():
+            seed.assign(seed.numpy() + draw)
         try:
             recorder.run(batch)
         except Exception as error:  # the user's code runs here, on types that it may not take
@@ -76,6 +85,22 @@ def predicts(model: keras.Model, batch: Batch) -> bool:
     return True
 
 
+def seeds_of(model: keras.Model) -> list[Variable]:
+    """The states of its layers' random generators."""
+    weights = set(map(id, model.weights))
+    return [one for one in model.non_trainable_variables if id(one) not in weights]
+
+
+def _untracked(model: keras.Model) -> Iterator[Any]:
+    """Keras does not list a `tf.Variable` that a layer holds, such as a counter of steps."""
+    for layer in internals.layers_of(model):
+        for value in vars(layer).values():
+            members = value.values() if isinstance(value, dict) else value
+            for one in members if isinstance(value, dict | list | tuple) else [value]:
+                if hasattr(type(one), "read_value") and not isinstance(one, keras.Variable):
+                    yield one
+
+
 @contextlib.contextmanager
 def leaving_no_mark(model: keras.Model) -> Iterator[None]:
     """Puts back all variables, and keeps the other workers out of it."""
@@ -86,6 +111,7 @@ def leaving_no_mark(model: keras.Model) -> Iterator[None]:
         *internals.used_global_seed(),
     ]
     before = [(variable, backend.tensors.value_of(variable)) for variable in variables]
+    before += [(variable, variable.read_value()) for variable in _untracked(model)]
     known = set(map(id, metrics_of(model)))
     try:
         with job.alone(), backend.steps.eagerly(), warnings.catch_warnings():

@@ -28,6 +28,7 @@ from kerasperf.training.overflow.diagnosis import (
     is_widespread,
     some_rows,
 )
+from kerasperf.training.overflow.probe import seeds_of
 from kerasperf.training.overflow.report import listed
 from kerasperf.training.overflow.skips import FIRST_LOOK, Skips
 from kerasperf.training.overflow.stillness import Stillness
@@ -195,12 +196,12 @@ class _Fit:
         """The host waits for the device here anyway. A repair now is in time for validation."""
         skips = self._skips
         skips.catch_up()
-        logs = spoiled.of_epoch(logs, skips.latest)
+        logs = spoiled.of_epoch(self._model, logs, skips.latest)
         if (
             skips.has_grounds
             and self._kept
             and skips.latest
-            and spoiled.is_spoiled(skips.latest[-1])
+            and spoiled.is_spoiled(skips.latest[-1], self._model)
         ):
             self._try_repair([self._kept[-1]], is_run_again=False)
         self._ask_if_still()
@@ -223,8 +224,7 @@ class _Fit:
         return iter(batches) if self._width == 1 else backend.steps.feed(self._model, batches)
 
     def _note_seeds(self) -> None:
-        weights = set(map(id, self._model.weights))
-        seeds = [one for one in self._model.non_trainable_variables if id(one) not in weights]
+        seeds = seeds_of(self._model)
         values = map(backend.tensors.snapshot, Adapter.of(self._model).read(seeds))
         self._seeds = list(zip(seeds, values, strict=True))
 
@@ -249,7 +249,7 @@ class _Fit:
     def _after_skip(self, run: Run, logs: Logs, is_first: bool) -> Logs:
         if not self._kept:
             return logs
-        is_spoiled, last = spoiled.is_spoiled(logs), self._kept[-1]
+        is_spoiled, last = spoiled.is_spoiled(logs, self._model), self._kept[-1]
         if is_spoiled:
             self._spoiled = [last]
         is_due = self._skips.has_grounds

@@ -1,6 +1,9 @@
 """`kp.find_overflow`, and the words for what a search has found."""
 
+import contextlib
 import dataclasses
+import random
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from kerasperf.backend.adapter import Adapter
+from kerasperf.backend.interface.steps import Batch
 from kerasperf.backend.internals import layers_of
 from kerasperf.backend.promotion import names_of, narrow_parts
 from kerasperf.runtime.errors import InputError
@@ -38,6 +42,17 @@ class OverflowReport:
         return self.text
 
 
+@contextlib.contextmanager
+def _keeping_host_seeds() -> Iterator[None]:
+    """Not for `fit`, where the threads that read the data would repeat their draws."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
 def find_overflow(
     model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
 ) -> OverflowReport:
@@ -61,11 +76,16 @@ def find_overflow(
     Adapter.of(model).sync()
     if not (all(layer.built for layer in layers_of(model)) or predicts(model, batch)):
         probe(model, batch, 1.0, backward=False)  # its own step may be all that builds it
+    with _keeping_host_seeds():  # not before, as new layers must not repeat this model's seeds
+        return _report(model, batch)
+
+
+def _report(model: keras.Model, batch: Batch) -> OverflowReport:
     search = Search(model, batch)
     if (error := search.wide.error) is not None:
         raise InputError(f"{model.name} cannot take this batch in float32: {error}") from error
     if not search.wide.is_finite:
-        cause = cause_of(model, batch, search.wide, "the batch")
+        cause = cause_of(model, batch, batch, search.wide, "the batch")
         return OverflowReport([], [], cause, cause)
     lines = [describe(one) for one in search.partings]
     if search.narrow.error is not None:

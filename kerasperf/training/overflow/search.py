@@ -6,8 +6,9 @@ layers are tried: one that grows around each fault until the step is sound, and 
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -22,6 +23,7 @@ _SAFE_NORM = 16.0  # of scaled gradients, as in the loss scale's rules
 _HEADROOM = 64.0  # for the values within a layer, and for other batches
 # Random draws differ between precisions, so only gross differences tell anything.
 _COLLAPSE, _LEAST_SIZE, _LEAST_VALUE, _LOSS_GAP = 4.0, 8, 1e-4, 0.1
+_REDRAWS = 8  # in all of which a collapse must recur, as stochastic depth makes one by chance
 Parts = dict[int, keras.Layer]  # by `id`
 
 
@@ -60,12 +62,13 @@ class Search:
         self._model, self._batch = model, batch
         self._parts = _by_id(narrow_parts(model))
         self._backward, self._scale, self._trials = True, 1.0, 0
+        self._recurs: dict[Hashable, bool] = {}  # of each collapse that has been seen
         self.partings: list[Parting] = []
         self.cure: list[keras.Layer] = []
-        self.narrow = self.wide = self._probe(self._parts)
+        self.narrow = self.wide = self._draw(self._parts, 0)
         if self.wide.error is not None:  # a derivative of the model's own may not pass the taps
             self._backward = False
-            self.narrow = self.wide = self._probe(self._parts)
+            self.narrow = self.wide = self._draw(self._parts, 0)
         self._expected = {one.key: one.values for one in self.wide.sightings}
         if not (self._parts and self.wide.is_finite):
             return
@@ -86,9 +89,26 @@ class Search:
         largest = max((one.values.largest for one in backward if id(one.at) in narrow), default=0)
         return max(_power_of_two(LARGEST / _HEADROOM / max(largest, SMALLEST)), self._scale)
 
-    def _probe(self, wide: Parts) -> Probe:
+    def _draw(self, wide: Parts, draw: int) -> Probe:
+        backward = self._backward and not draw
         with widened(wide.values()):
-            return probe(self._model, self._batch, self._scale, backward=self._backward)
+            return probe(self._model, self._batch, self._scale, backward=backward, draw=draw)
+
+    def _probe(self, wide: Parts) -> Probe:
+        """Also settles, for each collapse that is new, whether it is only that of one draw."""
+        found = self._draw(wide, 0)
+        left = new = self._collapses(found) - self._recurs.keys()
+        for draw in range(1, _REDRAWS + 1):
+            left = left and left & self._collapses(self._draw(wide, draw))
+        self._recurs |= {key: key in left for key in new}
+        return found
+
+    @functools.cached_property
+    def _spread(self) -> float:
+        """How far random draws alone move the loss."""
+        others = (self._draw(self._parts, draw) for draw in range(1, _REDRAWS + 1))
+        losses = [one.norm_at(Point.LOSS) for one in (self.wide, *others)]
+        return max(losses) - min(losses)
 
     # Telling the two apart
 
@@ -100,6 +120,12 @@ class Search:
                 yield one
 
     def _has_collapsed(self, one: Sighting, found: Probe) -> bool:
+        return self._recurs.get(one.key, False) and self._is_lost(one, found)
+
+    def _collapses(self, found: Probe) -> set[Hashable]:
+        return {one.key for one in found.sightings if self._is_lost(one, found)}
+
+    def _is_lost(self, one: Sighting, found: Probe) -> bool:
         """As after a division by a variance that is infinite, or under too low a loss scale."""
         counts = one.point is Point.OUTPUT or (
             one.point is Point.WEIGHT_GRADIENT and found.scale < 1
@@ -120,12 +146,15 @@ class Search:
         if math.isclose(loss, expected, rel_tol=_LOSS_GAP, abs_tol=_LOSS_GAP / 10):
             return True
         # Only beside a value that is out of range does a loss that differs prove anything.
-        return next(self._parted(found), None) is None
+        return next(self._parted(found), None) is None or abs(loss - expected) <= 2 * self._spread
 
     def _parting(self, found: Probe, first: Sighting) -> Parting:
         seen = found.sightings
         place = seen.index(first)
         # A model that casts an input out of range does so for the first layer that takes it.
+        is_passed_on = first.point is Point.GIVEN and is_container(first.within)
+        if is_passed_on and place + 1 < len(seen) and seen[place + 1].at is first.at:
+            place, first = place + 1, seen[place + 1]
         while seen[place].point is Point.INPUT and place + 2 < len(seen):
             given = seen[place + 1]
             if not (given.point is Point.GIVEN and self._is_too_large(given)):

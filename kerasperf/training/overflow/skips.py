@@ -108,7 +108,7 @@ class Skips:
         self.latest.append(logs)
         before, self._counts = self._counts, _counts_in(self._read())
         skipped, scale = self._counts.skipped - before.skipped, self._counts.scale
-        if is_spoiled(logs) or (skipped and not 1 <= scale < before.scale):
+        if is_spoiled(logs, self._model) or (skipped and not 1 <= scale < before.scale):
             self._suspect(max(skipped, 1))
             self.be_alert(_IN_A_ROW)
             return True
@@ -144,7 +144,8 @@ class Skips:
             self._skipped_before = self._counts.skipped
         if before is not None and (skipped := self._counts.skipped - before.skipped) > 0:
             is_falling = 1 < self._counts.scale < before.scale
-            self._suspect(sum(map(is_spoiled, logs)) if is_falling else skipped)
+            spoiled = (is_spoiled(one, self._model) for one in logs)
+            self._suspect(sum(spoiled) if is_falling else skipped)
 
     def _suspect(self, count: int) -> None:
         """They are taken to be as recent as they can be."""

@@ -1,8 +1,11 @@
 """`kp.find_overflow` names what was planted, and leaves the model as it was."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
+from backends import tensorflow_only
 from keras import layers, ops
 from toy import data, seeded
 from training.overflow.faults import Energy, OwnCall, chain, in_float32, magnitudes, squared
@@ -42,6 +45,16 @@ def test_an_input_that_is_too_large_is_laid_to_the_layer_that_takes_it():
     report = kp.find_overflow(model, x)
     assert report.layers == ["first"]
     assert f"to {np.abs(x).max():.2g} in float32" in str(report)
+
+
+@on_both
+def test_it_is_so_too_in_nested_sequentials_that_made_their_own_inputs():
+    model = keras.Sequential([keras.Sequential([layers.Rescaling(1e-6, name="scale")])])
+    model.add(layers.Dense(2))
+    model.build((None, 4))
+    report = found(model, 1e6)
+    assert report.layers == report.needs_float32 == ["scale"]
+    assert str(report).startswith("`scale` (Rescaling), forward: its input is")
 
 
 def test_layers_that_only_carry_a_large_value_move_but_are_not_blamed():
@@ -122,3 +135,46 @@ def test_what_is_no_batch_is_refused():
         kp.find_overflow(chain(), iter([]))
     with pytest.raises(kp.InputError, match="cannot take this batch"):
         kp.find_overflow(chain(), np.ones((8, 5)))
+
+
+class Depth(layers.Layer):
+    """Drops its branch in the calls whose numbers are given, as stochastic depth would."""
+
+    def __init__(self, dropped):
+        super().__init__()
+        self.dropped, self.calls = dropped, itertools.count()
+
+    def call(self, x, training=False):
+        np.random.random()
+        return x * float(not training or next(self.calls) not in self.dropped)
+
+
+def test_a_branch_that_is_dropped_by_chance_is_no_fault_and_numpy_draws_on():
+    model = chain(Depth(dropped={1, 2, 3, 5}))
+    model.compile("sgd", "mse")
+    np.random.seed(0)
+    report = kp.find_overflow(model, *data(8))
+    assert (report.layers, report.needs_float32) == ([], [])
+    assert np.random.random() == np.random.RandomState(0).random()
+
+
+@tensorflow_only
+def test_a_variable_that_keras_does_not_list_is_put_back():
+    import tensorflow as tf
+
+    class Counting(layers.Layer):
+        def call(self, x):
+            self.counts[0].assign_add(1)
+            return x
+
+    (counting := Counting()).counts = [tf.Variable(0)]
+    found(chain(counting))
+    assert int(counting.counts[0]) == 0
+
+
+def test_a_missing_label_that_the_loss_masks_does_not_hide_the_cause():
+    model = chain(layers.Lambda(ops.sqrt, name="root"))
+    model.compile("sgd", lambda y, predicted: predicted - ops.where(ops.isnan(y), 0.0, y))
+    x, y = data(8)
+    y[5, 1] = np.nan
+    assert "`root` makes the first NaN" in kp.find_overflow(model, x, y).cause

@@ -151,6 +151,20 @@ def test_a_lone_outlier_moves_nothing_and_leaves_no_mark_on_the_logs():
     assert np.isnan([history["loss"], history["val_loss"]]).all()  # and not 0, the best of all
 
 
+@on_both
+def test_only_the_loss_spoils_a_batch_also_of_a_generator():
+    def log_loss(y, predicted):
+        return ops.log(-ops.abs(predicted))
+
+    model, (x, y) = compiled(dense_model(dtype="float32"), 0.0, metrics=[log_loss]), data(32)
+    errors = np.square(np.asarray(model(x)) - y).mean(1)
+    x[8] = np.nan
+    batches = (batch for batch in zip(np.split(x, 4), np.split(y, 4), strict=True))
+    history = fit(model, x, y, batch_size=8, validation_data=batches).history
+    expected = np.delete(errors, range(8, 16)).mean()
+    assert [*history["loss"], *history["val_loss"]] == pytest.approx([expected] * 2, rel=2e-3)
+
+
 def test_a_spoiled_micro_batch_is_left_out_of_its_windows_loss():
     x, y = data(32)
     model, loss = dense_model(dtype="float32"), keras.losses.MeanSquaredError(reduction="sum")
