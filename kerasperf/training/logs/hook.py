@@ -107,7 +107,7 @@ class _Hook:
         later, merging, adapter = logs.pop(LATER), self._merging, Adapter.of(self._model)
         if self._accumulates and later["losses"]:
             logs.update(self._correct_for_window(later["losses"]))
-        if merging.calls and self._phase == "train" and is_spoiled(logs):
+        if merging.calls and self._phase == "train" and is_spoiled(logs, self._model):
             self._of_metrics = self._of_metrics if int(self._position()) else {}
         elif merging.calls:
             adapter.sync()

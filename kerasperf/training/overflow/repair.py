@@ -116,6 +116,7 @@ class _Fit:
     def __init__(self, model: keras.Model, *, promotes: bool) -> None:
         self._model, self._promotes = model, promotes
         self._optimizers = [o for o in optimizers_of(model) if isinstance(o, DistributedOptimizer)]
+        self._may_run_again = len(self._optimizers) == 1  # another may have applied the batch
         self._micro_batches = max((o.accumulation_steps for o in self._optimizers), default=1)
         states = [counters_of(optimizer)[0] for optimizer in self._optimizers]
         self._skips = Skips(model, states, self._micro_batches)
@@ -258,7 +259,7 @@ class _Fit:
             is_due = self._lasts(_FEW_CALLS * self._width) or is_widespread(self._model, last[1])
         batches = [last] if is_spoiled else list(reversed(self._kept))
         if is_due and self._try_repair(batches, is_run_again=is_spoiled) and is_spoiled:
-            return self._run_again(run)
+            return self._run_again(run) if self._may_run_again else logs
         return logs
 
     def _after_error(self, run: Run, error: NonFiniteGradientsError, steps: int) -> Logs:
@@ -266,13 +267,11 @@ class _Fit:
         if not self._kept:
             self.error = error
             self._skips.be_alert(1)
-            return dict.fromkeys(
-                self._skips.latest[-1] if self._skips.latest else ["loss"], math.nan
-            )
+            return self._spoiled_logs()
         found = self._diagnose([*self._spoiled, *reversed(self._kept)])
         if found.cure and self._promotes:
             self._repair(found, is_run_again=True)
-            return self._run_again(run)
+            return self._run_again(run) if self._may_run_again else self._spoiled_logs()
         if found.cure:
             names = listed(promotion.names_of(found.cure) or [self._model.name])
             found.cause = (
@@ -282,6 +281,9 @@ class _Fit:
         if not found.cause:
             raise error
         raise error.because(found.cause.strip()) from None
+
+    def _spoiled_logs(self) -> Logs:
+        return dict.fromkeys(self._skips.latest[-1] if self._skips.latest else ["loss"], math.nan)
 
     def _diagnose(self, batches: Sequence[Numbered]) -> Diagnosis:
         Adapter.of(self._model).sync()
@@ -311,7 +313,7 @@ class _Fit:
             )
             state.scale.assign(max(min(found.scale, rule.initial), rule.floor))
             state.scaler_memory.assign(ops.zeros(state.scaler_memory.shape))
-            if is_run_again and int(state.steps):  # the batch counts once
+            if is_run_again and self._may_run_again and int(state.steps):  # the batch counts once
                 state.steps.assign_sub(1)
                 state.skipped.assign_sub(min(int(state.skipped), not int(state.micro_steps)))
             state.skipped_in_a_row.assign(0)

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from backends import HostReads, jax_only, own_step
+from backends import HostReads, jax_only, own_step, tensorflow_only
 from keras import layers, ops, optimizers
 from toy import assert_same_weights, data, dense_model, fit
 from training.overflow.faults import Energy, OwnCall, chain, energy_model, in_float32, magnitudes
@@ -112,6 +112,21 @@ def test_a_step_of_the_users_own_is_mended():
     fit(model, x, y, batch_size=8)
     assert promoted_layers(model) == ["energy"]
     assert_same_weights(model, reference(energy_model, x, y, batch_size=8)[0], atol=2e-3)
+
+
+@tensorflow_only
+def test_a_second_optimizer_takes_no_batch_twice():
+    model, (x, y) = energy_model(), magnitudes(32, 1e3)
+    other, weight = kp.DistributedOptimizer(optimizers.SGD(1.0), None), keras.Variable(0.0)
+
+    def step(batch):
+        model.other.apply([keras.ops.ones(())], [weight])
+        return own_step(model, batch)
+
+    model.train_step, model.other = step, other
+    kp.compile(model, optimizers.SGD(0.01))
+    fit(model, x, y, batch_size=8)
+    assert (promoted_layers(model), float(weight)) == (["energy"], -4)
 
 
 @on_both
