@@ -136,13 +136,13 @@ def test_a_folder_that_is_in_use_or_unwritable_fails_before_training(trained, tm
     assert "cannot write there" in capsys.readouterr().err
 
 
-def test_running_out_of_memory_suggests_accumulation(monkeypatch, capsys):
+def test_running_out_of_memory_suggests_a_budget(monkeypatch, capsys):
     def exhaust(*_, **__):
         raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
 
     monkeypatch.setattr(keras.Model, "fit", exhaust)
     assert here("benchmark", *SMALL) == 1
-    assert "--accumulation_steps" in capsys.readouterr().err
+    assert "--memory_budget" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

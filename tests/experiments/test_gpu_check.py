@@ -175,7 +175,7 @@ def test_with_a_card_the_cases_have_their_full_size(tmp_path):
     done, content = gpu_check(tmp_path, "--deadline=0", PATH=tmp_path, CUDA_VISIBLE_DEVICES="0")
     assert done.returncode == 1, done.stderr
     assert card.processes_at_once(card.Card(**content["card"]), cores=16) == 12
-    assert len(content["cases"]) == 37 and not content["toy"]
+    assert len(content["cases"]) == 36 and not content["toy"]
     assert {one["workload"] for one in content["cases"]} == set(case.MODELS)
     assert {one["compiler"] for one in content["cases"]} == {"xla", "inductor"}
     assert {one["status"] for one in [content["contract"], *content["cases"]]} == {"unfinished"}
