@@ -13,6 +13,7 @@ check: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (integration or job or slow)"
 
 # Without a C++ compiler Horovod's tests are skipped, unless KERASPERF_REQUIRE_HOROVOD=1.
+# Without `make .seaweedfs/bin/weed` those of cloud storage are, unless KERASPERF_REQUIRE_S3=1.
 test: lint
 	@if command -v "$${CXX:-c++}" > /dev/null || [ "$$KERASPERF_REQUIRE_HOROVOD" = 1 ]; \
 	then $(BIN)/kerasperf install-horovod; \
@@ -64,6 +65,11 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable ".[all,dev]"
 	@touch $@ .venv/.installed
 
+# The S3 server that the tests start.
+.seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.seaweedfs" \
+		--override-channels --channel conda-forge seaweedfs
+
 .venv-addons/.installed:
 	$(ADDONS_PYTHON) -m venv .venv-addons
 	.venv-addons/bin/python -m pip install --quiet tensorflow==2.15.1 tensorflow-addons==0.23.0
@@ -71,6 +77,6 @@ $(BIN)/python:
 
 .venv-jax/.installed: Makefile
 	$(PYTHON) -m venv .venv-jax
-	.venv-jax/bin/python -m pip install --quiet absl-py jax keras lazy-loader pillow psutil rich \
-		grain hypothesis pandas pytest pytest-xdist torch==2.13.0
+	.venv-jax/bin/python -m pip install --quiet absl-py fsspec jax keras lazy-loader pillow psutil \
+		rich grain hypothesis pandas pytest pytest-xdist s3fs torch==2.13.0
 	@touch $@

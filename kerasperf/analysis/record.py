@@ -1,13 +1,12 @@
 """The run record: what a results folder holds, and how it is read and written."""
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis.speed import without_nan
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.files import written_whole
+from kerasperf.runtime.storage.paths import Location, PathLike, exists, location
 
 FORMAT = 1
 SUMMARY = "summary.json"
@@ -23,13 +22,13 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(without_nan(value), allow_nan=False, indent=indent)
 
 
-def write_json(path: Path, value: dict[str, Any]) -> None:
+def write_json(path: Location, value: dict[str, Any]) -> None:
     """Writes a stored file, with its format version. A reader sees all of it or none."""
     with written_whole(path) as partial:
         partial.write_text(to_json({"format": FORMAT, **value}, indent=2) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     """Reads what `write_json` wrote, also after an editor has changed its encoding."""
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
@@ -45,7 +44,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def check_format(path: Path, value: Any, newest: int) -> None:
+def check_format(path: Location, value: Any, newest: int) -> None:
     """Refuses the content of a stored file unless its format version is at most `newest`."""
     version = value.get("format") if isinstance(value, dict) else None
     if not isinstance(version, int):
@@ -57,11 +56,11 @@ def check_format(path: Path, value: Any, newest: int) -> None:
         )
 
 
-def read_summary(results_dir: str | os.PathLike[str]) -> dict[str, Any]:
+def read_summary(results_dir: PathLike) -> dict[str, Any]:
     """The summary of the finished run in `results_dir`."""
-    if not os.path.exists(Path(results_dir) / SUMMARY):
+    if not exists(path := location(results_dir, SUMMARY)):
         raise InputError(f"{results_dir}: no finished run is here; there is no {SUMMARY}.")
-    summary = read_json(path := Path(results_dir) / SUMMARY)
+    summary = read_json(path)
     filled = {"evaluations": [], "data_identity": {}, **summary}
     kinds = {"config": dict, "metrics": dict, "evaluations": list, "data_identity": dict}
     for key, kind in kinds.items():

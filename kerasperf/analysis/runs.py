@@ -4,14 +4,13 @@ import dataclasses
 import datetime
 import json
 import math
-import os
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kerasperf.analysis import record
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import Location, PathLike, exists, location
 
 MOST_RUNS = 200
 # The keys of a summary's `parts`, and their headings.
@@ -24,7 +23,7 @@ _INCIDENTAL = ("results_dir", "seed", "cache_dir")
 class Run:
     """A results folder. `summary` is empty for a run that has not finished."""
 
-    folder: Path
+    folder: Location
     summary: dict[str, Any]
 
     def get(self, *keys: str) -> Any:
@@ -69,13 +68,14 @@ def as_number(value: Any) -> float | None:
     return float(value) if is_number and abs(value) < 1e300 and math.isfinite(value) else None
 
 
-def find(path: str | os.PathLike[str]) -> list[Run]:
+def find(path: PathLike) -> list[Run]:
     """The run at `path`, which may name its summary, or else the runs in its subfolders."""
-    path = Path(os.path.expanduser(path))
+    path = location(path)
     try:
         if path.name in (record.SUMMARY, record.METRICS) and path.is_file():
             path = path.parent
-        folders = [path] if holds_run(path) else list(filter(holds_run, path.iterdir()))
+        inside: Iterable[Location] = [path] if holds_run(path) else path.iterdir()
+        folders = list(filter(holds_run, inside))
     except OSError as error:
         raise InputError(f"{path}: cannot read runs there: {error.strerror}.") from error
     if not folders:
@@ -105,11 +105,11 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {key: values for key, values in found.items() if len(set(values)) > 1}
 
 
-def holds_run(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in (record.SUMMARY, record.METRICS))
+def holds_run(folder: Location) -> bool:
+    return any(exists(folder / name) for name in (record.SUMMARY, record.METRICS))
 
 
-def _natural_order(folder: Path) -> list[Any]:
+def _natural_order(folder: Location) -> list[Any]:
     parts = re.split(r"([0-9]+)", folder.name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 

@@ -15,6 +15,7 @@ from kerasperf.runs.config import RunConfig
 from kerasperf.runtime import devices
 from kerasperf.runtime.errors import InputError, check_count
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import Location, exists, location
 from kerasperf.tuning import child_processes, trials
 
 # What a command decides for the benchmarks that it starts.
@@ -53,17 +54,18 @@ def check_repeats(repeats: int) -> None:
         raise InputError(f"`repeats` must be at most {runs.MOST_RUNS}. Received: {repeats}.")
 
 
-def new_folders(parent: Path) -> Iterator[Path]:
+def new_folders(parent: Location) -> Iterator[Location]:
     """Numbered names in `parent` that are not taken."""
     numbered = (parent / str(number) for number in itertools.count(1))
-    return (folder for folder in numbered if not os.path.lexists(folder))
+    is_taken: Any = os.path.lexists if isinstance(parent, Path) else exists
+    return (folder for folder in numbered if not is_taken(folder))
 
 
 def _repeat(flags: Mapping[str, Any]) -> int:
     check_repeats(flags["repeats"])
     if "results_dir" not in flags:
         raise InputError("--repeats needs a --results_dir to keep the runs in.")
-    runner, parent = trials_for(flags), Path(os.path.expanduser(flags["results_dir"]))
+    runner, parent = trials_for(flags), location(flags["results_dir"])
     if runs.holds_run(parent):
         raise InputError(f"{parent} holds a run already. Give another --results_dir.")
     rates = []

@@ -21,6 +21,7 @@ from kerasperf.models import registry
 from kerasperf.runs import presets, results
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError, check_count
+from kerasperf.runtime.storage.paths import is_url, location
 from kerasperf.training.initialization import init
 
 Run = Callable[[RunConfig], dict[str, Any]]
@@ -60,7 +61,7 @@ def train(call: Call) -> int:
             [f"--results_dir={folder}", *call.typed],
         )
         call = dataclasses.replace(call, flags=flags, typed=typed)
-    return _fit(call, results.implied_by(Path(os.path.expanduser(call.flags["results_dir"]))))
+    return _fit(call, results.implied_by(location(call.flags["results_dir"])))
 
 
 def benchmark(call: Call, run: Run | None = None) -> int:
@@ -131,7 +132,7 @@ def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
     if config.results_dir is not None and not job.in_job():  # before the backend's slow start
         trains = call.command == "train"
         if not (trains and results.trained_before(config, {})):
-            results.check_unused(Path(config.results_dir), resumes=trains)
+            results.check_unused(location(config.results_dir), resumes=trains)
     backend_flag.choose(call.flags)
     if _starts_workers(call):
         return _start_workers(call, config)
@@ -150,7 +151,7 @@ def _stored_config(call: Call) -> RunConfig:
             raise InputError("Give --results_dir, or --model with --pretrained.")
         _check_task_flags(call, given["model"])
         return presets.configure(**given, precision="float32")
-    folder = Path(os.path.expanduser(given["results_dir"]))
+    folder = location(given["results_dir"])
     summary = record.read_summary(folder)
     if ("eval_source" in given) != ("eval_target" in given):  # the other would be the run's own
         raise InputError("Give both --eval_source and --eval_target, or neither.")
@@ -190,13 +191,17 @@ def _starts_workers(call: Call) -> bool:
 def _start_workers(call: Call, config: RunConfig) -> int:
     """Runs this same command as a job."""
     downloads = "pretrained" in call.flags and not os.path.isdir(str(config.pretrained))
+    urls = list(filter(is_url, [*vars(config).values(), *call.flags.values()]))
+    if urls and call.flags.get("isolate"):
+        raise InputError(f"Isolated workers could not reach {urls[0]}. Leave --isolate out.")
+    may_fetch = urls or "://" in str(call.typed)  # workers read the flagfiles again
     options = {k: v for k, v in call.flags.items() if k in ("engine", "timeout", "max_restarts")}
     arguments = call.relaunch or [call.command, *call.typed]
     once = ["--max_restarts=0"] if "max_restarts" in options else []  # restarting is not theirs
     return launcher.launch(
         [sys.executable, "-m", "kerasperf", *arguments, *once],
         call.flags.get("workers", 1),
-        isolate=call.flags.get("isolate", False if downloads else None),
+        isolate=call.flags.get("isolate", False if downloads or may_fetch else None),
         **options,
     )
 

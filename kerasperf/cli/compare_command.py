@@ -1,17 +1,16 @@
 """`kerasperf compare`."""
 
 import contextlib
-import os
 import statistics
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from kerasperf.analysis import comparison, record, runs
 from kerasperf.analysis.comparison import Comparison, Outcome
 from kerasperf.cli import benchmark_command, commands, output, parsing
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice, printable
+from kerasperf.runtime.storage.paths import Location, exists, is_dir, location
 
 PAIRS = 5
 _SIDES = ("A", "B")
@@ -25,7 +24,7 @@ def compare(call: commands.Call) -> int:
         )
     threshold = call.flags.get("threshold", comparison.THRESHOLD)
     comparison.check_threshold(threshold)
-    paths = [Path(os.path.expanduser(path)) for path in call.rest]
+    paths = [location(path) for path in call.rest]
     are_flagfiles = [_is_flagfile(path) for path in paths]
     if all(are_flagfiles):
         sides = _run_pairs(paths, call.flags.get("repeats", PAIRS), call.flags.get("results_dir"))
@@ -43,12 +42,14 @@ def compare(call: commands.Call) -> int:
     return int(found.outcome is Outcome.REGRESSION)
 
 
-def _is_flagfile(path: Path) -> bool:
-    is_stored = os.path.isdir(path) or path.name in (record.SUMMARY, record.METRICS)
-    return os.path.exists(path) and not is_stored
+def _is_flagfile(path: Location) -> bool:
+    is_stored = is_dir(path) or path.name in (record.SUMMARY, record.METRICS)
+    return exists(path) and not is_stored
 
 
-def _run_pairs(paths: Sequence[Path], pairs: int, results_dir: str | None) -> list[list[runs.Run]]:
+def _run_pairs(
+    paths: Sequence[Location], pairs: int, results_dir: str | None
+) -> list[list[runs.Run]]:
     benchmark_command.check_repeats(pairs)
     flags = [parsing.parse("benchmark", [f"--flagfile={path}"])[0] for path in paths]
     arguments = list(map(benchmark_command.trial_arguments, flags))
@@ -56,7 +57,7 @@ def _run_pairs(paths: Sequence[Path], pairs: int, results_dir: str | None) -> li
     sides: list[list[runs.Run]] = [[], []]
     with contextlib.ExitStack() as stack:
         root = results_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="kerasperf-"))
-        folders = [benchmark_command.new_folders(Path(os.path.expanduser(root), s)) for s in _SIDES]
+        folders = [benchmark_command.new_folders(location(root, s)) for s in _SIDES]
         for pair in range(pairs):
             order = (1, 0) if pair % 2 else (0, 1)  # neither always goes first
             ended = runner.run([(arguments[side], next(folders[side])) for side in order])

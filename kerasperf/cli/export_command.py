@@ -1,7 +1,6 @@
 """`kerasperf export`."""
 
 import os
-from pathlib import Path
 
 from kerasperf.analysis import record
 from kerasperf.backend import choice
@@ -9,6 +8,7 @@ from kerasperf.cli import commands
 from kerasperf.distribute import job
 from kerasperf.runs import presets
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import Location, location
 from kerasperf.training.initialization import init
 
 FOLDER = "saved_model"
@@ -19,10 +19,10 @@ def export(call: commands.Call) -> int:
         raise InputError("Give --results_dir: the folder of a trained model.")
     if job.in_job():
         raise InputError("`export` runs in one process. Start it without a launcher.")
-    run = Path(call.flags["results_dir"]).expanduser()
+    run = location(call.flags["results_dir"])
     given = {name: call.flags[name] for name in ("results_dir", "precision") if name in call.flags}
     config = presets.reconfigure(record.read_summary(run), str(run / record.SUMMARY), **given)
-    output = Path(call.flags.get("output", run / FOLDER)).expanduser()
+    output = location(call.flags.get("output", run / FOLDER))
     _check_free(output)
     # The graph keeps the routes that it was traced with. These run on any machine.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -35,7 +35,7 @@ def export(call: commands.Call) -> int:
     return 0
 
 
-def _check_free(output: Path) -> None:
+def _check_free(output: Location) -> None:
     try:
         is_taken = output.exists() and (not output.is_dir() or any(output.iterdir()))
     except OSError as error:

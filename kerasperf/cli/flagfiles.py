@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import Location, exists, location
 
 MAX_BYTES = 2**20
 MAX_FILES = 100
@@ -20,7 +21,7 @@ _LINE = re.compile(
 )
 
 
-def read(path: Path) -> Iterator[tuple[str, str]]:
+def read(path: Location) -> Iterator[tuple[str, str]]:
     """Yields each `--flag=value` of a file and of those that it includes, and where it stands."""
     return _read(path, (), [])
 
@@ -36,9 +37,12 @@ def line_for(argument: str) -> str:
     raise InputError(f"A flagfile's line cannot hold {argument!r}. Rename it, or link to it.")
 
 
-def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tuple[str, str]]:
+def _read(
+    path: Location, within: tuple[str, ...], seen: list[Location]
+) -> Iterator[tuple[str, str]]:
     seen.append(path)
-    if Path(os.path.realpath(path)) in within:
+    real = os.path.realpath(path) if isinstance(path, Path) else str(path)
+    if real in within:
         raise InputError(f"{path}: this flagfile includes itself.")
     if len(seen) > MAX_FILES:
         raise InputError(f"{seen[0]}: it includes more than {MAX_FILES} flagfiles.")
@@ -49,9 +53,10 @@ def _read(path: Path, within: tuple[Path, ...], seen: list[Path]) -> Iterator[tu
         flag, _, value = argument.partition("=")
         if flag.lstrip("-") == "flagfile" and value:
             # absl looks from the working folder. Beside the including file is where people look.
-            included = Path(os.path.expanduser(value))
-            included = included if os.path.exists(included) else path.parent / included
-            yield from _read(included, (*within, Path(os.path.realpath(path))), seen)
+            included = location(value)
+            if isinstance(included, Path) and not (included.is_absolute() or exists(included)):
+                included = path.parent / str(included)
+            yield from _read(included, (*within, real), seen)
         else:
             yield argument, where
 
@@ -71,7 +76,7 @@ def _argument_in(line: str, where: str) -> str | None:
     return found["flag"] if value is None else f"{found['flag']}={value}"
 
 
-def _text_of(path: Path) -> str:
+def _text_of(path: Location) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerasperf.cli import commands, output, parsing
+from kerasperf.runtime.credentials import without_logins
 from kerasperf.runtime.errors import (
     BAD_INPUT,
     FAILED,
@@ -76,7 +77,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except (InputError, JobError, NonFiniteGradientsError) as error:
-        print(f"kerasperf: error: {printable(str(error))}", file=sys.stderr, flush=True)
+        message = printable(without_logins(str(error)))
+        print(f"kerasperf: error: {message}", file=sys.stderr, flush=True)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except MemoryError:
         advice = "Give --memory_budget a size below what is free, or lower the batch size."

@@ -1,11 +1,8 @@
 """The file that a command writes at --output."""
 
-import os
-import tempfile
-from pathlib import Path
-
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.files import written_whole
+from kerasperf.runtime.files import check_writable, written_whole
+from kerasperf.runtime.storage.paths import PathLike, location
 
 _HEAD_BYTES = 512
 
@@ -16,15 +13,14 @@ class Output:
     It replaces only a file that has `mark` near its start, as one from the same command has.
     """
 
-    def __init__(self, path: str | Path, mark: str) -> None:
-        self.path = Path(os.path.expanduser(path))
+    def __init__(self, path: PathLike, mark: str) -> None:
+        self.path = location(path)
         try:
             if self.path.exists() and not (self.path.is_file() and self._is_ours(mark)):
                 raise InputError(
                     f"{self.path} exists, and this command did not write it. Give another --output."
                 )
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path.parent).close()
+            check_writable(self.path.parent)
         except OSError as error:
             raise self._refusal(error) from error
 

@@ -1,8 +1,6 @@
 """Turns a command's arguments into the values that were given."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -11,6 +9,7 @@ from kerasperf.cli import flagfiles
 from kerasperf.cli.flag_table import FLAGS, SWITCH
 from kerasperf.runs.config import overlay
 from kerasperf.runtime.errors import InputError, suggestion
+from kerasperf.runtime.storage.paths import location
 
 
 def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -40,7 +39,7 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
             continue
         if not (path := argument.partition("=")[2]):
             raise InputError("--flagfile needs a file.")
-        for line, where in flagfiles.read(Path(os.path.expanduser(path))):
+        for line, where in flagfiles.read(location(path)):
             from_files = overlay(from_files, _value_of(line, command, f"{where}: "))
     return overlay(from_files, given), others + rest
 

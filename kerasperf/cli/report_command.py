@@ -1,13 +1,11 @@
 """`kerasperf report`."""
 
-import os
-from pathlib import Path
-
 from kerasperf.analysis import runs
 from kerasperf.analysis.report import report as page
 from kerasperf.cli import commands, output_file
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import printable
+from kerasperf.runtime.storage.paths import checked, is_dir, location
 
 PAGE = "report.html"
 
@@ -19,8 +17,8 @@ def report(call: commands.Call) -> int:
     found = {run.folder.resolve(): run for path in paths for run in runs.find(path)}
     if len(found) > page.MOST_RUNS:
         raise InputError(f"A report shows at most {page.MOST_RUNS} runs. Received: {len(found)}.")
-    folder = os.path.expanduser(paths[0]) if len(paths) == 1 else ""
-    default = Path(folder if os.path.isdir(folder) else "", PAGE)
+    folder = checked(paths[0]) if len(paths) == 1 else ""
+    default = location(folder if is_dir(folder) else "", PAGE)
     target = output_file.Output(call.flags.get("output", default), page.MARK)
     target.write(page.render(list(found.values())))
     print(printable(str(target.path)))

@@ -22,6 +22,7 @@ from kerasperf.runs.config import PATHS, overlay
 from kerasperf.runtime.cores import usable_cores
 from kerasperf.runtime.errors import InputError, check_choice
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import absolute, is_url, location
 from kerasperf.tuning import search, search_space, trials
 
 FLAGFILE = "tuned.flags"
@@ -39,7 +40,7 @@ def tune(call: commands.Call) -> int:
     given["backend"] = backend.name()  # what is found holds for this one alone
     _lines(given)  # a value that no flagfile can hold is refused before the search
     runner = benchmark_command.trials_for(given)
-    default = Path(call.flags.get("results_dir", ""), FLAGFILE)
+    default = location(call.flags.get("results_dir", ""), FLAGFILE)
     flagfile = output_file.Output(call.flags.get("output", default), MARK)
 
     def measure(group: Sequence[search_space.Settings], *limits: float) -> list[trials.Trial]:
@@ -83,8 +84,8 @@ def _also(flags: Mapping[str, Any]) -> list[str]:
 
 def _anywhere(name: str, value: Any) -> Any:
     """Makes a path absolute, so that the flagfile works from any folder."""
-    may_be_path = name in ("pretrained", "alphabet") and os.path.exists(value)
-    return os.path.abspath(os.path.expanduser(value)) if name in PATHS or may_be_path else value
+    may_be_path = name in ("pretrained", "alphabet") and (is_url(value) or os.path.exists(value))
+    return absolute(value) if name in PATHS or may_be_path else value
 
 
 def _lines(flags: Mapping[str, Any]) -> list[str]:

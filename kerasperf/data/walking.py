@@ -1,10 +1,14 @@
 """Lists the files below a user's folder."""
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import Listed, is_url
+from kerasperf.runtime.storage.url import Url
 
 _SYSTEM_NAMES = {
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__"),
@@ -12,17 +16,42 @@ _SYSTEM_NAMES = {
 }
 
 
-def visible_entries(folder: str) -> list[os.DirEntry[str]]:
+class _InStore(NamedTuple):
+    """As much of `os.DirEntry` as is used."""
+
+    name: str
+    path: Listed
+
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self.path.status.st_mode)
+
+
+Entry = os.DirEntry[str] | _InStore
+
+
+def visible_entries(folder: str) -> list[Entry]:
     """What `folder` holds, sorted by name, less hidden and system files."""
     try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_NAMES]
+        kept = [
+            e for e in _entries(folder) if e.name[0] != "." and e.name.lower() not in _SYSTEM_NAMES
+        ]
     except OSError as error:
         raise InputError(f"{folder} cannot be listed: {error.strerror}.") from None
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def is_folder(entry: os.DirEntry[str]) -> bool:
+def _entries(folder: str) -> Iterator[Entry]:
+    if is_url(folder):
+        for name, status in Url(folder).listing().items():
+            path = Listed(f"{folder}/{name}")
+            path.status = status
+            yield _InStore(name, path)
+    else:
+        with os.scandir(folder) as entries:
+            yield from entries
+
+
+def is_folder(entry: Entry) -> bool:
     try:
         return entry.is_dir()
     except OSError:  # such as a link to itself

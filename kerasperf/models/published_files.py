@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kerasperf.runtime.errors import InputError, import_extra
+from kerasperf.runtime.storage.copies import local_copy
+from kerasperf.runtime.storage.paths import Location, location
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -17,14 +19,14 @@ _NO_PICKLE = "Weights in .bin, .pt or .pth files are pickles, which can run code
 Source = str | os.PathLike[str]
 
 
-def locate(source: Source, file: str) -> Path:
+def locate(source: Source, file: str) -> Location:
     """The path of `file` of `source`, downloaded if `source` is a Hub name and no folder."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise InputError(
             "`pretrained` must be a Hugging Face Hub name, such as microsoft/resnet-50, or a "
             f"folder. Received: {source!r}."
         )
-    folder = Path(source).expanduser()
+    folder = location(source)
     if folder.is_dir():
         if not (folder / file).is_file():
             raise InputError(_lacks(str(folder), file))
@@ -59,7 +61,8 @@ def open_weights(source: Source) -> Any:
     safetensors = import_extra("safetensors", "hub", "Loading pretrained weights")
     path = locate(source, WEIGHTS)
     try:
-        return safetensors.safe_open(path, framework="numpy")
+        with local_copy(path) as file:  # it is mapped, and so outlasts its name
+            return safetensors.safe_open(file, framework="numpy")
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path} is not a whole safetensors file ({error}). Download it again; a git clone "

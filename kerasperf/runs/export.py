@@ -1,7 +1,6 @@
 """Writes a run's model as a SavedModel that needs neither kerasperf nor Keras."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -10,14 +9,15 @@ from kerasperf.backend import derived
 from kerasperf.runs import stored
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.files import written_whole
+from kerasperf.runtime.files import check_writable, written_whole
+from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks.task import Task
 
 # The SavedModel format keeps this folder for files that the graph does not read.
 EXTRAS = "assets.extra"
 
 
-def export_run(config: RunConfig, output: Path) -> None:
+def export_run(config: RunConfig, output: Location) -> None:
     """Fills `output`, a new or empty folder, with the model in `config.precision`.
 
     That must be the global policy too. The task's classes, vocabulary or alphabet go along.
@@ -26,7 +26,7 @@ def export_run(config: RunConfig, output: Path) -> None:
     if model.dtype_policy.name != config.precision:
         model = _rebuilt(task, model)
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
+        check_writable(output.parent)
         with written_whole(output) as partial:
             (partial / EXTRAS).mkdir(parents=True)
             task.save(partial / EXTRAS)

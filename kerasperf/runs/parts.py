@@ -5,7 +5,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -17,6 +16,7 @@ from kerasperf.runs import training
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import location
 from kerasperf.tasks import task as tasks
 
 _ROUNDS = 3
@@ -41,7 +41,7 @@ def benchmark(config: RunConfig) -> training.Summary:
     workers = job.engine().gather_objects(own, "parts")
     summary["parts"] = {part: sum(rates[part] for rates in workers) for part in own}
     if config.results_dir is not None and job.rank() == 0:
-        record.write_json(Path(config.results_dir, record.SUMMARY), summary)
+        record.write_json(location(config.results_dir, record.SUMMARY), summary)
     return summary
 
 

@@ -1,12 +1,12 @@
 """Each model's training recipe, as settings of `RunConfig`. Imports no backend."""
 
 import dataclasses
-import os
 from typing import Any
 
 from kerasperf.models import registry
 from kerasperf.runs.config import PATHS, RunConfig, overlay
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import absolute, is_url
 
 _IMAGENET = {
     "batch_size": 32,
@@ -213,5 +213,9 @@ def _keeps_optimizer(given: dict[str, Any], preset: dict[str, Any]) -> bool:
 
 
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
-    paths = {name: value for name, value in given.items() if name in PATHS and value is not None}
-    return {**given, **{k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}}
+    paths = {
+        name: value
+        for name, value in given.items()
+        if (name in PATHS and value is not None) or is_url(value)
+    }
+    return {**given, **{k: absolute(v) for k, v in paths.items()}}

@@ -17,6 +17,8 @@ from kerasperf.runs.config import PATHS, RunConfig
 from kerasperf.runs.presets import PRESETS
 from kerasperf.runtime.errors import InputError, JobError
 from kerasperf.runtime.files import locked
+from kerasperf.runtime.storage.paths import Location, exists, location, rename
+from kerasperf.runtime.storage.url import Url
 
 # In a summary, between the saving of the model and the end of its evaluation.
 PENDING = "evaluation_pending"
@@ -33,7 +35,7 @@ _FREE = (
 _UNFLAGGED = ("base_learning_rate", "base_batch", "base_warmup_epochs")
 
 
-def implied_by(folder: Path) -> dict[str, Any]:
+def implied_by(folder: Location) -> dict[str, Any]:
     """The flags that give a run of version 1 the recipe which it began with, and had by default."""
     with contextlib.suppress(InputError, OSError):
         stored = record.read_json(folder / record.CONFIG)
@@ -87,9 +89,9 @@ def brief(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def trained_before(config: RunConfig, data: Mapping[str, Any]) -> dict[str, Any] | None:
     """The summary of this run, if its training has ended. Refuses the folder of another run."""
-    if config.results_dir is None or not os.path.exists(Path(config.results_dir, record.SUMMARY)):
+    if config.results_dir is None or not exists(location(config.results_dir, record.SUMMARY)):
         return None
-    folder = Path(config.results_dir)
+    folder = location(config.results_dir)
     summary = record.read_summary(folder)
     if not (folder / record.MODEL).exists():
         raise _holds_a_run(folder, record.SUMMARY)
@@ -99,12 +101,12 @@ def trained_before(config: RunConfig, data: Mapping[str, Any]) -> dict[str, Any]
     return summary
 
 
-def check_unused(folder: Path, *, resumes: bool = False) -> None:
+def check_unused(folder: Location, *, resumes: bool = False) -> None:
     """Refuses a folder with a finished run, or with what a stopped one left unless it `resumes`."""
     is_stopped = _has_checkpoints(folder)
     taken = [record.SUMMARY] if resumes and is_stopped else [record.SUMMARY, record.MODEL]
     for name in taken:
-        if os.path.exists(folder / name):
+        if exists(folder / name):
             raise _holds_a_run(folder, name)
     if is_stopped and not resumes:
         raise _holds_a_run(folder, record.CHECKPOINTS)
@@ -117,8 +119,9 @@ def held(config: RunConfig) -> Iterator[None]:
 
         def claim() -> None:
             if config.results_dir is not None:
-                folder = Path(config.results_dir)
-                new = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
+                folder = location(config.results_dir)
+                local = (folder, *folder.parents) if isinstance(folder, Path) else ()
+                new = [path for path in local if not os.path.exists(path)]
                 stack.enter_context(claimed(folder))
                 stack.callback(_remove_if_empty, new)
 
@@ -126,40 +129,42 @@ def held(config: RunConfig) -> Iterator[None]:
         yield
 
 
-def begin(folder: Path, config: RunConfig, *, resumable: bool) -> None:
+def begin(folder: Location, config: RunConfig, *, resumable: bool) -> None:
     """Readies a folder for a run that starts at its first step."""
     with writing_to(folder):
         if (folder / record.METRICS).exists():  # of a run that reached no checkpoint
-            (folder / record.METRICS).replace(folder / f"unfinished-{record.METRICS}")
+            rename(folder / record.METRICS, f"unfinished-{record.METRICS}")
         if resumable:  # for `folder_for`
             record.write_json(folder / record.CONFIG, vars(config))
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def writing_to(folder: Location) -> Iterator[None]:
     """Words the error of a full or broken disk."""
     try:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
+        if isinstance(folder, Url):
+            cause = error.strerror or cause
         raise JobError(
             f"{folder}: cannot write results there: {cause}. Put that right, and run the same "
             "command again."
         ) from error
 
 
-def _holds_a_run(folder: Path, sign: str) -> InputError:
+def _holds_a_run(folder: Location, sign: str) -> InputError:
     return InputError(f"{folder} holds a run already ({sign}). Give another --results_dir.")
 
 
-def _has_trained(folder: Path) -> bool:
+def _has_trained(folder: Location) -> bool:
     return _has_checkpoints(folder) or (folder / record.MODEL).exists()
 
 
-def _has_checkpoints(folder: Path) -> bool:
+def _has_checkpoints(folder: Location) -> bool:
     try:
         return bool(CheckpointFiles(folder / record.CHECKPOINTS).paths())
-    except OSError:  # claiming the folder will say why
+    except InputError:  # claiming the folder will say why
         return False
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -20,6 +19,7 @@ from kerasperf.runs.config import RunConfig
 from kerasperf.runs.optimization import peak_learning_rate
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import location
 from kerasperf.tasks.task import Task, TrainingData
 
 
@@ -57,7 +57,7 @@ def from_checkpoint(task: Task[RunConfig]) -> StepPlan:
 
     The task's config gets back the recipe that the run began with.
     """
-    files = CheckpointFiles(Path(str(task.config.results_dir), record.CHECKPOINTS))
+    files = CheckpointFiles(location(str(task.config.results_dir), record.CHECKPOINTS))
     if (stored := from_first(files.newest)) is None:
         return from_start(task)
     task.config = config = results.as_begun(task.config, stored["settings"])
@@ -85,7 +85,7 @@ def callbacks_for(task: Task[RunConfig], plan: StepPlan, *, saves: bool) -> list
     if plan.resumed and plan.resumed.workers != job.size():
         callbacks.append(_MoveSchedule(config, plan))
     checkpoint = Checkpoint(
-        Path(str(config.results_dir), record.CHECKPOINTS),
+        location(str(config.results_dir), record.CHECKPOINTS),
         config.checkpoint_every,
         keep=config.keep_checkpoints,
         monitor=f"val_{metric}",

@@ -1,7 +1,6 @@
 """`evaluate` and `predict`: using a stored run, or published weights."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis import record
@@ -11,6 +10,7 @@ from kerasperf.runs.config import PATHS, RunConfig
 from kerasperf.runs.training import compile_model, explained_errors
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import Location, location
 from kerasperf.tasks import task as tasks
 from kerasperf.training.saving import open_model
 
@@ -24,7 +24,7 @@ def evaluate(config: RunConfig, callbacks: Sequence[Any] = ()) -> dict[str, Any]
     with explained_errors(task):
         metrics = without_nan(task.evaluate(model))
     if config.results_dir is not None and job.rank() == 0:
-        _add_to_summary(task, Path(config.results_dir), metrics)
+        _add_to_summary(task, location(config.results_dir), metrics)
     return metrics
 
 
@@ -41,7 +41,7 @@ def open_run(config: RunConfig) -> tuple[tasks.Task[RunConfig], Any]:
     if config.results_dir is None:
         task.restore(None)
         return task, task.create_model()
-    path = Path(config.results_dir) / record.MODEL
+    path = location(config.results_dir) / record.MODEL
     if not path.exists():
         raise InputError(f"{path} does not exist. `train` saves a model; `benchmark` does not.")
     task.restore(path.parent)
@@ -50,7 +50,7 @@ def open_run(config: RunConfig) -> tuple[tasks.Task[RunConfig], Any]:
     return task, model
 
 
-def _add_to_summary(task: tasks.Task[RunConfig], folder: Path, metrics: dict[str, Any]) -> None:
+def _add_to_summary(task: tasks.Task[RunConfig], folder: Location, metrics: dict[str, Any]) -> None:
     """`metrics` shows the latest evaluation, and `evaluations` keeps each, with its data."""
     summary = record.read_summary(folder)
 

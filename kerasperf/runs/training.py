@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -25,6 +24,7 @@ from kerasperf.runs.progress import Progress
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.files import written_whole
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import Location, location
 from kerasperf.tasks import task as tasks
 from kerasperf.training.compilation import compile
 from kerasperf.training.job_callbacks import share_weights
@@ -121,9 +121,9 @@ def _jit_compile(config: RunConfig) -> bool | str:
     return "auto" if config.xla is None else config.xla
 
 
-def _folder_of(config: RunConfig) -> Path | None:
+def _folder_of(config: RunConfig) -> Location | None:
     """The folder that this worker writes to, if any."""
-    return None if config.results_dir is None or job.rank() > 0 else Path(config.results_dir)
+    return None if config.results_dir is None or job.rank() > 0 else location(config.results_dir)
 
 
 def _create_task(config: RunConfig) -> tasks.Task[RunConfig]:
@@ -151,7 +151,7 @@ def _store(task: tasks.Task[RunConfig], summary: Summary, model: Any = None) -> 
 def _trained_model(task: tasks.Task[RunConfig]) -> Any:
     """The model of a run that was stopped in its evaluation."""
     notice(f"the model in {task.config.results_dir} is trained; only its evaluation is left.")
-    model, path = task.create_model(), Path(str(task.config.results_dir), record.MODEL)
+    model, path = task.create_model(), location(str(task.config.results_dir), record.MODEL)
     from_first(lambda: model.set_weights(open_model(path).get_weights()))
     share_weights(model)
     derived.refresh(model)

@@ -17,6 +17,10 @@ class JobError(RuntimeError):
     """The workers of a job cannot start or go on together."""
 
 
+class StorageError(JobError):
+    """A store cannot be reached. It is no `OSError`, so that no file is blamed for it."""
+
+
 class NonFiniteGradientsError(FloatingPointError):
     """So many updates in a row were skipped that training cannot recover."""
 

@@ -4,24 +4,35 @@ import contextlib
 import fcntl
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from kerasperf.runtime.storage.url import Url
 
 _PARTIAL = ".partial-"
 _NAME_KEPT = 56  # characters, so that the longer name still fits in 255 bytes
 
 
 @contextlib.contextmanager
-def written_whole(path: Path, *, named: str | None = None) -> Iterator[Path]:
+def written_whole(path: Path | Url, *, named: str | None = None) -> Iterator[Path]:
     """Yields a name beside `path` for a new file or folder, which then takes the place of `path`.
 
     The name ends as `named` or else `path` does, since Keras picks a format by it. After an error,
     a kill or a power cut, `path` is the old thing or the new one. A folder replaces only an empty
     one.
+
+    For a URL the name is a temporary one, which is then uploaded. A folder goes file by file, from
+    the deepest and then by name, so that a SavedModel's `saved_model.pb` comes last.
     """
     ending = (named or path.name)[-_NAME_KEPT:]
+    if isinstance(path, Url):
+        with tempfile.TemporaryDirectory(prefix="kerasperf-") as folder:
+            yield (partial := Path(folder, f"{_PARTIAL}{ending}"))
+            _upload(partial, path)
+        return
     partial = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:8]}-{ending}")
     try:
         yield partial
@@ -31,6 +42,17 @@ def written_whole(path: Path, *, named: str | None = None) -> Iterator[Path]:
         _flush(path.parent)
     finally:
         _remove(partial)
+
+
+def check_writable(folder: Path | Url) -> None:
+    """Creates a local folder. Raises `OSError` unless a file can be written in it."""
+    if isinstance(folder, Url):
+        probe = folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+        probe.write_bytes(b"")
+        probe.unlink()
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def remove_partials(folder: Path, *, idle_seconds: float = 0) -> int:
@@ -62,6 +84,13 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
         except OSError:
             pass
         yield
+
+
+def _upload(source: Path, target: Url) -> None:
+    if source.is_file():
+        target.upload(source)
+    for file in sorted(filter(Path.is_file, source.rglob("*")), key=lambda f: (-len(f.parts), f)):
+        (target / str(file.relative_to(source))).upload(file)
 
 
 def _flush(path: Path) -> None:

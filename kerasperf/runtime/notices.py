@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from kerasperf.runtime.credentials import without_logins
+
 
 class _ToStandardError(logging.Handler):
     """Writes to `sys.stderr` as it is now: a progress display may have replaced it."""
@@ -29,7 +31,7 @@ def notice(message: str, *, every_rank: bool = False) -> None:
     if message in _said or not (_is_speaker or every_rank):
         return
     _said.add(message)
-    _logger.warning("%s", printable(message))
+    _logger.warning("%s", printable(without_logins(message)))
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -17,6 +16,7 @@ from kerasperf.models import registry
 from kerasperf.models.classification_loss import SmoothedCrossentropy, TopK
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import Location, location
 from kerasperf.tasks.predictions import file_lines
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.tasks.task import Task, TrainingData
@@ -115,11 +115,11 @@ class Classification(Task[TaskSettings]):
         skipped = self._count_broken(self._data.train)
         return {"used": len(self._data.train) - skipped, "skipped": skipped}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         stored = {"classes": self._class_names, "transform": dataclasses.asdict(self._transform)}
         record.write_json(folder / STORED, stored)
 
-    def restore(self, folder: Path | None) -> None:
+    def restore(self, folder: Location | None) -> None:
         if folder is None:
             self._class_names = models.pretrained.class_names(str(self.config.pretrained))
             self._published = True
@@ -142,7 +142,7 @@ class Classification(Task[TaskSettings]):
         wanted = tuple(model.input_shape[1:]), model.output_shape[-1]
         if stored != wanted:
             raise InputError(
-                f"{Path(str(self.config.results_dir), STORED)}: its image shape and number of "
+                f"{location(str(self.config.results_dir), STORED)}: its image shape and number of "
                 f"classes are {stored}, but the model's are {wanted}."
             )
 

@@ -1,7 +1,6 @@
 """Speech recognition."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -16,6 +15,7 @@ from kerasperf.layers.tracing import traced
 from kerasperf.models import ctc, registry
 from kerasperf.models.acoustic import STRIDE
 from kerasperf.runtime.errors import InputError, import_extra
+from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks.predictions import file_lines
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.tasks.task import Task, TrainingData
@@ -83,10 +83,10 @@ class Speech(Task[TaskSettings]):
         frames = speed["objects_per_second"]
         return {"audio_seconds_per_second": frames and frames * self._features.frame_seconds}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         save_settings(folder / STORED, self._features, self._alphabet)
 
-    def restore(self, folder: Path | None) -> None:
+    def restore(self, folder: Location | None) -> None:
         if folder is None:
             raise InputError("Give --results_dir: the folder of a trained model.")
         self._features, self._alphabet = load_settings(folder / STORED)

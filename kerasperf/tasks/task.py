@@ -4,13 +4,13 @@ import abc
 import dataclasses
 import importlib
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from kerasperf import backend
 from kerasperf.backend.interface.steps import Batch
 from kerasperf.callbacks.throughput.batch_counts import CountObjects
 from kerasperf.models import registry
+from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks.settings import TaskSettings
 
 Config = TypeVar("Config", bound=TaskSettings)  # a run keeps its further settings in it
@@ -85,11 +85,11 @@ class Task(abc.ABC, Generic[Config]):
         """How many training examples the job `used` and `skipped`."""
 
     @abc.abstractmethod
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         """Stores what `restore` needs. Called on rank 0 alone."""
 
     @abc.abstractmethod
-    def restore(self, folder: Path | None) -> None:
+    def restore(self, folder: Location | None) -> None:
         """Reads what `save` stored; with None, what comes with `config.pretrained`."""
 
     @property

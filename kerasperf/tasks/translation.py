@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from kerasperf import models
@@ -13,6 +12,7 @@ from kerasperf.distribute import job
 from kerasperf.models import registry
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks import translation_text
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.tasks.task import Task, TrainingData
@@ -105,11 +105,11 @@ class Translation(Task[TaskSettings]):
             return {"used": 0, "skipped": 0}
         return {"used": len(self._corpus), "skipped": self._corpus.empty + self._corpus.too_long}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Location) -> None:
         assert self._vocabulary is not None  # only a run on real data is saved
         self._vocabulary.save(folder / STORED)
 
-    def restore(self, folder: Path | None) -> None:
+    def restore(self, folder: Location | None) -> None:
         if folder is None:
             raise InputError("Give --results_dir: the folder of a trained model.")
         self._use(text.Vocabulary.load(folder / STORED))

@@ -1,7 +1,6 @@
 """`kp.load_model`."""
 
 import importlib
-import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -12,6 +11,8 @@ from kerasperf.optimizers.distributed import check_trainable
 from kerasperf.optimizers.masters.moving_statistics import build_statistics_wide
 from kerasperf.optimizers.saving.compile_config import wrapping_plain
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.copies import local_copy
+from kerasperf.runtime.storage.paths import Location, PathLike, checked, is_file
 from kerasperf.training.adapting import adapt
 
 # Importing these registers our classes with Keras. Others would load TensorFlow beside JAX.
@@ -29,7 +30,7 @@ REGISTERING = {
 
 
 def load_model(
-    path: str | os.PathLike[str],
+    path: PathLike,
     *,
     custom_objects: dict[str, object] | None = None,
     compile: bool = True,
@@ -39,22 +40,23 @@ def load_model(
     It runs no code from the file: Keras's safe mode is on.
 
     Args:
-        path: The file.
+        path: The file, or its URL.
         custom_objects: The user's own classes by name, as for `keras.saving.load_model`.
         compile: Whether to restore the optimizer and the loss too.
     """
-    if not Path(path).is_file():
+    if not is_file(path := checked(path)):
         raise InputError(f"{path}: there is no such file.")
-    if not str(path).endswith(".keras") or not zipfile.is_zipfile(path):
-        raise InputError(f"{path}: this is not a .keras file, or it was cut short.")
-    if not _is_sound(path):
-        raise InputError(f"{path}: it is damaged; its content does not match its checksums.")
-    for package, modules in REGISTERING.items():
-        for module in modules:
-            importlib.import_module(f"{package}.{module}")
-    build_statistics_wide()
-    with wrapping_plain(_can_be_trained):
-        model = keras.saving.load_model(path, custom_objects, compile=compile, safe_mode=True)
+    with local_copy(path) as file:
+        if not path.endswith(".keras") or not zipfile.is_zipfile(file):
+            raise InputError(f"{path}: this is not a .keras file, or it was cut short.")
+        if not _is_sound(file):
+            raise InputError(f"{path}: it is damaged; its content does not match its checksums.")
+        for package, modules in REGISTERING.items():
+            for module in modules:
+                importlib.import_module(f"{package}.{module}")
+        build_statistics_wide()
+        with wrapping_plain(_can_be_trained):
+            model = keras.saving.load_model(file, custom_objects, compile=compile, safe_mode=True)
     if model.compiled:
         adapt(model)
     return model
@@ -69,7 +71,7 @@ def _can_be_trained(model: keras.Model) -> bool:
     return True
 
 
-def _is_sound(path: str | os.PathLike[str]) -> bool:
+def _is_sound(path: Path) -> bool:
     """After a wrong checksum Keras reads again with seeks, which Python 3.12 does not check."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -78,7 +80,7 @@ def _is_sound(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def open_model(path: Path) -> keras.Model:
+def open_model(path: Location) -> keras.Model:
     """A run's model, without its optimizer."""
     try:
         return load_model(path, compile=False)

@@ -13,6 +13,7 @@ from pathlib import Path
 from kerasperf.analysis import record
 from kerasperf.analysis.runs import Run
 from kerasperf.runtime.errors import BAD_INPUT, InputError, JobError
+from kerasperf.runtime.storage.paths import Location
 from kerasperf.tuning import child_processes
 
 BENCHMARK: Sequence[str] = (sys.executable, "-m", "kerasperf", "benchmark")
@@ -49,7 +50,7 @@ class Trials:
 
     def run(
         self,
-        group: Sequence[tuple[Sequence[str], Path]],
+        group: Sequence[tuple[Sequence[str], Location]],
         patience: float = math.inf,
         deadline: float = math.inf,
     ) -> list[Trial]:
@@ -67,7 +68,7 @@ class Trials:
         return alone
 
     def _run_together(
-        self, group: Sequence[tuple[Sequence[str], Path]], patience: float, deadline: float
+        self, group: Sequence[tuple[Sequence[str], Location]], patience: float, deadline: float
     ) -> list[Trial]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(child_processes.exiting_on_signals())
@@ -87,7 +88,7 @@ class Trials:
             ]
 
 
-def _outcome(child: child_processes.Child, folder: Path, log: Path) -> Trial:
+def _outcome(child: child_processes.Child, folder: Location, log: Path) -> Trial:
     if child.code == 0 and (folder / record.SUMMARY).exists():
         run = Run(folder, record.read_summary(folder))
         return Trial(run, None if run.rate else "timed no steps")

@@ -2,16 +2,17 @@
 
 import array
 import dataclasses
+import io
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kerasperf.analysis.runs import as_number
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import Location
 
 POINTS = 300
 MAX_BYTES = 2**30
@@ -40,7 +41,7 @@ class Curves:
     unreadable: list[int]
 
 
-def read(path: Path, workers: float | None) -> Curves:
+def read(path: Location, workers: float | None) -> Curves:
     """Reads the file, which may be missing or cut short. `workers` is None where not known."""
     values = array.array("d")
     evaluations: dict[str, dict[float, float]] = {}
@@ -78,14 +79,13 @@ def read(path: Path, workers: float | None) -> Curves:
     )
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Location) -> Iterator[str]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}: it is larger than the limit of {MAX_BYTES >> 30} GB.")
         with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        with path.open(encoding=encoding, errors="replace") as lines:
-            yield from lines
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            yield from io.TextIOWrapper(file, encoding, errors="replace")
     except FileNotFoundError:
         return
     except OSError as error:

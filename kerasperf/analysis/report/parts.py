@@ -9,6 +9,7 @@ from kerasperf.analysis import record
 from kerasperf.analysis.report import curves
 from kerasperf.analysis.report.page import tag
 from kerasperf.analysis.runs import Run
+from kerasperf.runtime.storage.paths import absolute
 
 _COLORS = (
     *("#2563c9", "#e0731d", "#1d9a6c", "#c2378a", "#7a52c7", "#0f9bb5"),
@@ -31,7 +32,7 @@ class Shown:
 
 def show(runs: Sequence[Run]) -> list[Shown]:
     """Reads the runs' curves, and names each by the part of its path that tells it apart."""
-    paths = [os.path.abspath(run.folder) for run in runs]
+    paths = [os.path.join("/", absolute(run.folder)) for run in runs]  # a URL too gets a root
     shared = os.path.commonpath([os.path.dirname(path) for path in paths])
     return [
         Shown(

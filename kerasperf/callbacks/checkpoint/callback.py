@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -38,9 +36,10 @@ from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
 from kerasperf.runtime.errors import InputError, check_choice, check_count
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import Location, PathLike, location
 
 # What each folder's `fit` holds. One that raised between epochs is closed by the next.
-_held: dict[Path, contextlib.ExitStack] = {}
+_held: dict[Location, contextlib.ExitStack] = {}
 
 
 class Checkpoint(keras.callbacks.Callback):
@@ -54,7 +53,7 @@ class Checkpoint(keras.callbacks.Callback):
         model.fit(dataset, epochs=90, callbacks=[kp.callbacks.Checkpoint("checkpoints")])
 
     Args:
-        directory: A folder for this run alone.
+        directory: A folder or a URL for this run alone.
         every: The steps between checkpoints, or a time such as "30s", "10m" or "2h".
         keep: How many of the latest are kept, beside the best.
         monitor: The entry of an epoch's logs that picks the best checkpoint.
@@ -72,7 +71,7 @@ class Checkpoint(keras.callbacks.Callback):
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: PathLike,
         every: int | str = "10m",
         *,
         keep: int = 3,
@@ -89,7 +88,7 @@ class Checkpoint(keras.callbacks.Callback):
             json.dumps(self._settings)
         except (TypeError, ValueError) as error:
             raise InputError(f"`settings` must hold JSON values: {error}.") from error
-        self._files = CheckpointFiles(Path(directory).expanduser().resolve())
+        self._files = CheckpointFiles(location(directory).resolve())
         self._timing = Timing(every)
         self._keep, self._monitor, self._replay = keep, monitor, replay_data
         self._sign = 1 if mode == "min" else -1

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import json
 import re
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -18,9 +17,13 @@ from typing import Any
 import numpy as np
 
 from kerasperf.analysis import record
-from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.files import locked, remove_partials, written_whole
+from kerasperf.runtime.errors import InputError, StorageError
+from kerasperf.runtime.files import check_writable, locked, remove_partials, written_whole
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.copies import local_copy
+from kerasperf.runtime.storage.lease import leased
+from kerasperf.runtime.storage.paths import Location, names_in, rename
+from kerasperf.runtime.storage.url import Url
 from kerasperf.runtime.version import VERSION
 
 FORMAT = 2
@@ -71,13 +74,19 @@ class Position:
 class CheckpointFiles:
     """Reads and writes the checkpoints in `folder`. In a job, rank 0 alone uses it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
 
-    def paths(self) -> list[Path]:
+    def paths(self) -> list[Location]:
         """The checkpoints, from the oldest."""
-        found = [path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
+        found = [self.folder / name for name in self._names() if _NAME.fullmatch(name)]
         return sorted(found, key=_order)
+
+    def _names(self) -> list[str]:
+        try:
+            return names_in(self.folder)
+        except OSError as error:
+            raise InputError(f"{self.folder} cannot be listed: {error.strerror}.") from error
 
     def newest(self, *, best: bool = False, set_aside: bool = False) -> Manifest | None:
         """The manifest, with its `file`, of the newest sound checkpoint; None in an empty folder.
@@ -93,7 +102,7 @@ class CheckpointFiles:
             for damaged in paths[len(paths) - count :]:
                 notice(f"{damaged} is damaged. Using the last good checkpoint, {path.name}.")
                 if set_aside:
-                    damaged.rename(damaged.with_suffix(".damaged"))
+                    rename(damaged, damaged.name.replace(".npz", ".damaged"))
             return {**manifest, "file": path.name}
         if paths:
             raise InputError(
@@ -105,8 +114,13 @@ class CheckpointFiles:
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         """The arrays of a checkpoint that `newest` has found sound."""
         try:
-            with np.load(self.folder / name, allow_pickle=False) as archive:
+            with (
+                local_copy(self.folder / name) as file,
+                np.load(file, allow_pickle=False) as archive,
+            ):
                 return {key: archive[key] for key in archive.files if key != _MANIFEST}
+        except StorageError:
+            raise
         except _DAMAGE as error:
             raise InputError(f"{self.folder / name} cannot be read: {error}") from error
 
@@ -131,23 +145,25 @@ class CheckpointFiles:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Location) -> Iterator[None]:
     """Creates `folder`, makes sure that it can be written, and keeps other jobs out of it."""
     with contextlib.ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(folder / LOCK, wait=False))
-            tempfile.TemporaryFile(dir=folder).close()
+            if isinstance(folder, Url):
+                stack.enter_context(leased(folder))
+            else:
+                check_writable(folder)
+                stack.enter_context(locked(folder / LOCK, wait=False))
         except BlockingIOError:
             raise InputError(f"{folder} is in use by another job. Give each its own.") from None
         except OSError as error:
             raise InputError(f"{folder}: cannot write there: {error.strerror}.") from error
-        if remove_partials(folder):
+        if isinstance(folder, Path) and remove_partials(folder):
             notice(f"a write to {folder} was cut short. What was stored before it is whole.")
         yield
 
 
-def require_same_run(folder: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def require_same_run(folder: Location, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuses to go on from checkpoints that were made with other settings."""
     if difference := changes(stored, now):
         raise InputError(
@@ -170,17 +186,17 @@ def _shown(value: Any) -> str:
     return "not set" if value is None else str(value)
 
 
-def _order(path: Path) -> tuple[int, ...]:
+def _order(path: Location) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", path.name)))
 
 
-def _is_best(path: Path) -> bool:
-    return path.stem.endswith("-best")
+def _is_best(path: Location) -> bool:
+    return path.name.endswith("-best.npz")
 
 
-def _read_if_sound(path: Path) -> Manifest | None:
+def _read_if_sound(path: Location) -> Manifest | None:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with local_copy(path) as file, zipfile.ZipFile(file) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
             record.check_format(path, manifest, FORMAT)
             # A checksum covers a member's content. Only the manifest shows that none is lost.
@@ -190,7 +206,7 @@ def _read_if_sound(path: Path) -> Manifest | None:
             )
     except PermissionError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
-    except InputError:
+    except (InputError, StorageError):
         raise
     except _DAMAGE:
         return None

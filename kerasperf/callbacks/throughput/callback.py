@@ -1,10 +1,8 @@
 """`kp.callbacks.Throughput`: how fast a model trains, and why it is no faster."""
 
 import math
-import os
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -22,6 +20,7 @@ from kerasperf.callbacks.throughput.step_times import Period, StepTimes
 from kerasperf.callbacks.throughput.summary import Summarizer
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError, check_count, import_extra
+from kerasperf.runtime.storage.paths import PathLike, location
 
 
 class Throughput(keras.callbacks.Callback):
@@ -40,7 +39,7 @@ class Throughput(keras.callbacks.Callback):
     `step_seconds_p95`, `jitter`, `first_step_seconds` and `peak_memory_mb`.
 
     Args:
-        log_dir: A folder for `metrics.jsonl`, which gets a line for each step and each epoch.
+        log_dir: A folder or a URL for `metrics.jsonl`, with a line for each step and each epoch.
         tensorboard: Whether to write TensorBoard's files under `log_dir` too.
         warmup_steps: Steps at the start that are not timed. The first call never is.
         batch_size: Samples in each step, for a model whose batches do not tell.
@@ -56,7 +55,7 @@ class Throughput(keras.callbacks.Callback):
 
     def __init__(
         self,
-        log_dir: str | os.PathLike[str] | None = None,
+        log_dir: PathLike | None = None,
         *,
         tensorboard: bool = False,
         warmup_steps: int = 3,
@@ -72,7 +71,8 @@ class Throughput(keras.callbacks.Callback):
             raise InputError("`tensorboard=True` needs a `log_dir` to write to.")
         if tensorboard:
             import_extra("tensorboard", "report", "Logging to TensorBoard")
-        self._log_dir, self._tensorboard, self._warmup_steps = log_dir, tensorboard, warmup_steps
+        self._log_dir = None if log_dir is None else location(log_dir)
+        self._tensorboard, self._warmup_steps = tensorboard, warmup_steps
         self._batch_size, self._count_objects = batch_size, count_objects
         self._verbose, self._on_every_worker = verbose, False
         self._files: LogFiles | None = None
@@ -90,8 +90,7 @@ class Throughput(keras.callbacks.Callback):
         self._start_meters(self.model)
         self._close_files()  # a `fit` that raised has left them open
         if self._log_dir is not None and job.rank() == 0:
-            folder = Path(os.path.expanduser(self._log_dir))
-            self._files = LogFiles(folder, tensorboard=self._tensorboard)
+            self._files = LogFiles(self._log_dir, tensorboard=self._tensorboard)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch, self._times.epoch = epoch, Period()

@@ -8,28 +8,40 @@ from typing import Any
 
 from kerasperf.analysis import record
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import check_writable
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.mirror import Mirror
+from kerasperf.runtime.storage.paths import Location
+from kerasperf.runtime.storage.url import Url
 
 _FLUSH_SECONDS = 2.0
+_SEND_SECONDS = 30.0
+_SENT_BYTES_A_SECOND = 100_000  # each upload is of the whole file, so a long one goes more rarely
 _LONGEST_LINE = 2**20
 
 
 class LogFiles:
     """Appends to the files in `folder`, buffered so that a step does not wait for the disk.
 
-    What a full disk refuses is lost, in whole lines, and training goes on.
+    What a full disk refuses is lost, in whole lines, and training goes on. The files of a URL grow
+    in a temporary folder, and are uploaded now and then.
     """
 
-    def __init__(self, folder: Path, *, tensorboard: bool) -> None:
-        self._folder = folder
+    def __init__(self, folder: Location, *, tensorboard: bool) -> None:
+        self._folder, self._mirror = folder, None
         try:
+            if isinstance(folder, Url):
+                check_writable(folder)
+                self._mirror = Mirror(folder, [record.METRICS])
+                folder = self._mirror.local
             folder.mkdir(parents=True, exist_ok=True)
             self._file = (folder / record.METRICS).open("a+b", buffering=0)
         except OSError as error:
-            raise InputError(f"{folder}: cannot write logs there: {error.strerror}.") from error
+            cause = error.strerror
+            raise InputError(f"{self._folder}: cannot write logs there: {cause}.") from error
         # An earlier run may have been killed within a line.
         self._lines = [] if self._end_of_lines(self._size()) == self._size() else [""]
-        self._flushed = time.monotonic()
+        self._flushed = self._sent = time.monotonic()
         self._charts = _Charts(folder / "tensorboard") if tensorboard else None
 
     def write_step(self, step: int, values: dict[str, Any]) -> None:
@@ -48,6 +60,7 @@ class LogFiles:
         self._flush()
         with contextlib.suppress(OSError):
             os.fsync(self._file.fileno())
+        self._send()
         return self._size()
 
     def cut(self, length: int) -> None:
@@ -59,6 +72,13 @@ class LogFiles:
         self._flush()
         with contextlib.suppress(OSError):
             self._file.close()
+        if self._mirror:
+            self._mirror.finish()
+
+    def _send(self) -> None:
+        if self._mirror:
+            self._sent = time.monotonic()
+            self._mirror.send()
 
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
@@ -89,6 +109,8 @@ class LogFiles:
             with contextlib.suppress(OSError):
                 self._file.truncate(size)
             notice(f"{self._folder / record.METRICS} will lack some steps: {error.strerror}.")
+        if self._flushed - self._sent > max(_SEND_SECONDS, size / _SENT_BYTES_A_SECOND):
+            self._send()
 
 
 class _Charts:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,11 @@ from kerasperf.callbacks.timeline import events as timeline_events
 from kerasperf.callbacks.timeline.steps import parse_steps
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import check_writable
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.mirror import Mirror
+from kerasperf.runtime.storage.paths import PathLike, location
+from kerasperf.runtime.storage.url import Url
 
 Run = Callable[[Iterator[Batch]], Logs]
 _LISTED = 10
@@ -35,7 +38,7 @@ class Timeline(keras.callbacks.Callback):
     and the list of ops. `Throughput` does not time the traced steps. It logs no keys.
 
     Args:
-        log_dir: The folder to write under.
+        log_dir: The folder or the URL to write under.
         steps: The first and the last step to trace, as a pair or as "A:B". They count from 1 at
             the start of `fit`, through all its epochs.
 
@@ -45,11 +48,9 @@ class Timeline(keras.callbacks.Callback):
             name of the op of that type which took longest. Empty until the steps are traced.
     """
 
-    def __init__(
-        self, log_dir: str | os.PathLike[str], steps: str | int | Sequence[int] = (5, 7)
-    ) -> None:
+    def __init__(self, log_dir: PathLike, steps: str | int | Sequence[int] = (5, 7)) -> None:
         super().__init__()
-        self._log_dir = Path(os.path.expanduser(log_dir))
+        self._log_dir = location(log_dir)
         self._first, self._last = parse_steps("steps", steps)
         self.ops: list[dict[str, Any]] = []
 
@@ -59,14 +60,13 @@ class Timeline(keras.callbacks.Callback):
         self._logs: Logs = {}
         self._began_at: int | None = None
         self._is_tracing = False
-        self._folder = self._log_dir / "timeline" / f"rank{job.rank()}"
+        self._target = target = self._log_dir / "timeline" / f"rank{job.rank()}"
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._folder).close()
+            check_writable(target)
         except OSError as error:
-            raise InputError(
-                f"{self._folder}: cannot write a trace there: {error.strerror}."
-            ) from error
+            raise InputError(f"{target}: cannot write a trace there: {error.strerror}.") from error
+        self._mirror = Mirror(target) if isinstance(target, Url) else None
+        self._folder = self._mirror.local if self._mirror else Path(str(target))
         self._trained = self.model  # on JAX, each use of `self.model` in an epoch copies all state
         Adapter.of(self._trained).add_hook(self, self._step)
 
@@ -87,6 +87,8 @@ class Timeline(keras.callbacks.Callback):
             notice(
                 f"nothing was traced: training ended at step {self._done}, before {self._first}."
             )
+        if self._mirror:
+            self._mirror.finish()
 
     def _start(self) -> None:
         backend.measuring.wait_for_step(self._trained, self._logs)  # or its ops would be counted
@@ -148,7 +150,9 @@ class Timeline(keras.callbacks.Callback):
         except OSError as error:  # no reason to lose the training
             notice(f"{trace} is not written: {error.strerror}.", every_rank=True)
         else:
-            notice(f"to see the steps, open {trace} at https://ui.perfetto.dev")
+            if self._mirror:
+                self._mirror.send()
+            notice(f"to see the steps, open {self._target / trace.name} at https://ui.perfetto.dev")
 
     def _file(self, ending: str) -> Path:
         return self._folder / f"steps-{self._first}-{self._last}.{ending}"

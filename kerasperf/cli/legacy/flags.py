@@ -12,7 +12,6 @@ import math
 import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis import record
@@ -22,6 +21,7 @@ from kerasperf.cli.legacy.reading import AMOUNT, ANY, COUNT, POSITIVE, Given, Ol
 from kerasperf.distribute.cluster.discovery import discover
 from kerasperf.distribute.launch import launcher
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import exists, is_url, location
 
 DEVICE = Choice("gpu", "cpu")
 _IMAGENET_IMAGES = 1_281_167
@@ -271,7 +271,8 @@ def _from_nvidia(new: Translation) -> None:
     elif new["weight_init"] == "fan_out" and new.command == "train":
         new.notices.append("kernels start as with --weight_init=fan_in, not the script's default.")
     new.flags["forward_only"] = mode == "inference_benchmark" or None
-    log = Path(os.path.expanduser(new["results_dir"] or "."), new["log_filename"])
+    log = location(new["results_dir"] or ".", new["log_filename"])
+    log = location(new["log_filename"]) if is_url(new["log_filename"]) else log
     new.lines = legacy_lines.NvidiaLines(_display(new, decay), mode, log)
 
 
@@ -408,8 +409,8 @@ def _store(new: Translation, folder: str | None) -> None:
         return
     later = (os.path.join(folder, f"run-{number}") for number in itertools.count(2))
     for candidate in itertools.chain([folder], later):
-        path = Path(os.path.expanduser(candidate))
-        if not any(os.path.exists(path / name) for name in _SIGNS_OF_A_RUN):
+        path = location(candidate)
+        if not any(exists(path / name) for name in _SIGNS_OF_A_RUN):
             break
     if candidate != folder:
         new.flags["results_dir"] = candidate

@@ -12,6 +12,10 @@ import numpy as np
 from kerasperf.analysis.speed import without_nan
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import check_writable
+from kerasperf.runtime.storage.mirror import Mirror
+from kerasperf.runtime.storage.paths import Location
+from kerasperf.runtime.storage.url import Url
 
 Summary = dict[str, Any]
 
@@ -99,9 +103,10 @@ class CnnLines(Lines):
 class NvidiaLines(Lines):
     """DLLogger's, on standard output and as JSON in the file `log`."""
 
-    def __init__(self, display: Display, mode: str, log: Path) -> None:
+    def __init__(self, display: Display, mode: str, log: Location) -> None:
         super().__init__(display)
         self._mode, self._path = mode, log
+        self._mirror = Mirror(log.parent) if isinstance(log, Url) else None
         self._began, self._is_new = datetime.datetime.now(), True
 
     def begin(self) -> None:
@@ -152,13 +157,17 @@ class NvidiaLines(Lines):
     def _store(self, text: str) -> None:
         if job.rank():
             return
+        path = self._mirror.local / self._path.name if self._mirror else Path(str(self._path))
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("w" if self._is_new else "a") as file:
+            if self._is_new:
+                check_writable(self._path.parent)
+            with path.open("w" if self._is_new else "a") as file:
                 file.write(text)
         except OSError as error:
             raise InputError(f"{self._path}: cannot write the log: {error.strerror}.") from error
         self._is_new = False
+        if self._mirror:
+            self._mirror.send()
 
 
 def _print(line: str) -> None:

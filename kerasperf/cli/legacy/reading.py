@@ -1,8 +1,6 @@
 """Reads an old script's command line against that script's table of flags."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from absl import flags
@@ -10,6 +8,7 @@ from absl import flags
 from kerasperf.cli import flagfiles
 from kerasperf.cli.flag_table import FLAGS, SWITCH
 from kerasperf.runtime.errors import InputError, suggestion
+from kerasperf.runtime.storage.paths import location
 
 _LARGEST = 2**31 - 1
 
@@ -90,7 +89,7 @@ def _with_flagfiles(arguments: Sequence[str]) -> Iterator[str]:
             continue
         if not (path := path if has_value or not rest else rest.pop(0)):
             raise InputError("--flagfile needs a file.")
-        yield from (line for line, _ in flagfiles.read(Path(os.path.expanduser(path))))
+        yield from (line for line, _ in flagfiles.read(location(path)))
     yield from others
 
 

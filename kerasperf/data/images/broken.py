@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection
 
 from kerasperf.data.tolerance import MAX_BROKEN_SHARE, most_broken
-from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.errors import InputError, StorageError
 from kerasperf.runtime.notices import notice
 
 
@@ -35,6 +35,7 @@ class BrokenLog:
         self._causes: dict[str, str] = {}
         self._lock = threading.Lock()
         self.stop_reason: str | None = None
+        self._error: type[Exception] = InputError
 
     def add(self, name: str, cause: str, *, every_rank: bool = True) -> None:
         """Names and counts an example, unless it is known or the run has been stopped."""
@@ -60,9 +61,13 @@ class BrokenLog:
             f"{self._where}: {why}.{example} Repair or remove the files named."
         )
 
+    def fail(self, error: StorageError) -> None:
+        """Stops the run for what is no example's fault."""
+        self.stop_reason, self._error = str(error), StorageError
+
     def raise_if_stopped(self) -> None:
         if self.stop_reason:
-            raise InputError(self.stop_reason) from None
+            raise self._error(self.stop_reason) from None
 
     def tally(self) -> Tally:
         with self._lock:

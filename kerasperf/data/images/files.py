@@ -9,8 +9,11 @@ from typing import Any
 
 from kerasperf.data.images import pixels
 from kerasperf.data.images.broken import BrokenImage
+from kerasperf.data.images.remote import Fetcher
 from kerasperf.data.tf_data import tf
 from kerasperf.data.walking import files_below
+from kerasperf.runtime.storage.paths import is_file, is_url, open_bytes, status
+from kerasperf.runtime.storage.url import Url
 
 # With one of these a file is an example, even a broken one. HEIC is here to be named as unread.
 _IMAGE_SUFFIXES = (
@@ -48,10 +51,10 @@ def is_image(path: str) -> bool:
     name = path.lower()
     if name.endswith(_IMAGE_SUFFIXES):
         return True
-    if name.endswith(NOTE_SUFFIXES) or not os.path.isfile(path):
+    if name.endswith(NOTE_SUFFIXES) or not is_file(path):
         return False
     try:
-        with open(path, "rb") as file:
+        with open_bytes(path, buffering=pixels.SIGNATURE_BYTES) as file:
             return pixels.looks_like_image(file.read(pixels.SIGNATURE_BYTES))
     except OSError:
         return False
@@ -78,17 +81,17 @@ def path_table(paths: Sequence[str]) -> tf.Tensor:
 
 def _check_file(path: str) -> None:
     try:
-        status = os.stat(path)
+        found = status(path)
     except OSError as error:
         raise BrokenImage(f"it cannot be opened ({error.strerror})") from None
-    if not stat.S_ISREG(status.st_mode):
+    if not stat.S_ISREG(found.st_mode):
         raise BrokenImage("it is not a regular file")
-    pixels.check_bytes(status.st_size)
+    pixels.check_bytes(found.st_size)
 
 
 def _size_of(path: str) -> int:
     try:
-        return os.path.getsize(path)
+        return status(path).st_size
     except OSError:
         return 0
 
@@ -97,8 +100,11 @@ class FileSource:
     """A `Source` with one file an image."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._paths = paths
-        self._table = path_table(paths)
+        self._paths, self._fetcher = paths, None
+        if any(map(is_url, paths)):
+            self._fetcher = Fetcher(lambda index: (paths[index], 0, _size_of(paths[index])))
+        else:
+            self._table = path_table(paths)
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -107,9 +113,11 @@ class FileSource:
         return self._paths[index]
 
     def read(self, index: int) -> bytes:
-        _check_file(self._paths[index])
+        if self._fetcher:
+            self._fetcher.raise_if_failed()
+        _check_file(path := self._paths[index])
         try:
-            return Path(self._paths[index]).read_bytes()
+            return Url(path).read_bytes() if is_url(path) else Path(path).read_bytes()
         except OSError as error:
             raise BrokenImage(f"it cannot be read ({error.strerror})") from None
 
@@ -117,7 +125,7 @@ class FileSource:
         return [_size_of(path) for path in self._paths]
 
     def locate(self, indices: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self._table, indices)
+        return self._fetcher.batch(indices) if self._fetcher else tf.gather(self._table, indices)
 
     def fetch(self, location: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.io.read_file(location), tf.zeros([1, 0, 4])
+        return location if self._fetcher else tf.io.read_file(location), tf.zeros([1, 0, 4])

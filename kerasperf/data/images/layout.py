@@ -9,9 +9,10 @@ from kerasperf.data.images import files, record_labels
 from kerasperf.data.images.folders import ClassFolders
 from kerasperf.data.images.records import RecordSource
 from kerasperf.data.images.split import ImageSplit
-from kerasperf.data.walking import is_folder, visible_entries
+from kerasperf.data.walking import Entry, is_folder, visible_entries
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import PathLike, checked, exists, is_dir, is_file
 
 _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid")}
 _RECORD_NAME = re.compile(r"([a-z]+)(-.*|[_.]\d.*|(_.*)?\.tfrec(ords?)?(-.*)?)", re.DOTALL)
@@ -39,20 +40,18 @@ class ImageData:
     format: str
 
 
-def open_images(
-    data_dir: str | os.PathLike[str], class_names: Sequence[str] | None = None
-) -> ImageData:
+def open_images(data_dir: PathLike, class_names: Sequence[str] | None = None) -> ImageData:
     """Lists the images in `data_dir`, and decodes none.
 
     Args:
         data_dir: Holds `train/` and `val/` class folders, or `train-*` and `validation-*`
-            TFRecords, which may also lie in folders of those names.
+            TFRecords, which may also lie in folders of those names. It may be a URL.
         class_names: The classes of a trained model, to number the data's classes by.
 
     Raises:
         InputError: The folder is laid out otherwise, or has a class that it should not.
     """
-    root = os.path.expanduser(data_dir)
+    root = checked(data_dir)
     folders = _split_folders(root)
     beside = visible_entries(root)
     records = {}
@@ -88,8 +87,8 @@ def list_class_folders(root: str) -> dict[str, ClassFolders]:
 
 
 def _split_folders(root: str) -> dict[str, str]:
-    if not os.path.isdir(root):
-        raise _wrong_layout(root, "is not a folder" if os.path.exists(root) else "does not exist")
+    if not is_dir(root):
+        raise _wrong_layout(root, "is not a folder" if exists(root) else "does not exist")
     entries = visible_entries(root)
     folders = {}
     for split, names in _SPLIT_NAMES.items():
@@ -101,7 +100,7 @@ def _split_folders(root: str) -> dict[str, str]:
     return folders
 
 
-def _record_files(entries: Sequence[os.DirEntry[str]], names: Sequence[str]) -> list[str]:
+def _record_files(entries: Sequence[Entry], names: Sequence[str]) -> list[str]:
     paths = []
     for entry in entries:
         name = entry.name.lower()
@@ -110,7 +109,7 @@ def _record_files(entries: Sequence[os.DirEntry[str]], names: Sequence[str]) -> 
             continue
         if is_folder(entry) or files.is_image(entry.path):
             continue
-        if not os.path.isfile(entry.path):
+        if not is_file(entry.path):
             raise InputError(f"{entry.path} is not a regular file, or is a link to nothing.")
         paths.append(entry.path)
     return paths

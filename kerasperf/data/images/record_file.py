@@ -3,11 +3,12 @@
 A record is its length (8 bytes), the checksum of that (4), an Example, and its checksum (4).
 """
 
+import io
 import mmap
 import os
 import re
 import struct
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -17,6 +18,8 @@ from kerasperf.data.images import pixels
 from kerasperf.data.images.broken import BrokenImage
 from kerasperf.data.tf_data import tf
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.copies import local_copy
+from kerasperf.runtime.storage.paths import open_bytes
 
 IMAGE_KEY = "image/encoded"
 LABEL_KEY = "image/class/label"
@@ -27,6 +30,7 @@ _FOOTER = struct.Struct("<I")
 # The small features lie before or after the image, so one read across the border between two
 # records holds the end of one, and the header and beginning of the next.
 _PEEK = 1024
+_USUAL_RECORD_BYTES = 2**18  # what one request to a store asks for
 # The label's key, then a list of one packed integer below 2**21.
 _LABEL = re.compile(
     rb"\x0a\x11image/class/label\x12.\x1a.\x0a(?:\x01([\0-\x7f])|\x02([\x80-\xff][\0-\x7f])"
@@ -37,27 +41,27 @@ _POSSIBLE_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4})", re.DOTALL)
 _COMPRESSED = (b"\x1f\x8b\x08", b"\x78\x9c", b"\x78\x01", b"\x78\xda")
 
 
-def scan(path: str) -> np.ndarray:
-    """Returns a row of (offset, label) for each record.
+def scan(path: str, name: str | None = None) -> np.ndarray:
+    """Returns a row of (offset, label) for each record. `name` is that of a copy's original.
 
     A stretch of damaged bytes gets one row, with `NO_LABEL`, and the scan goes on after it.
     The labels have not been checked against the records' checksums.
     """
     try:
-        with open(path, "rb", buffering=0) as file:
+        with local_copy(path) as copy, open(copy, "rb", buffering=0) as file:
             if hasattr(os, "posix_fadvise"):  # or the kernel reads ahead through the images
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            return np.array(_scan(path, file.fileno()), np.int64).reshape(-1, 2)
+            return np.array(_scan(str(copy), name or path, file.fileno()), np.int64).reshape(-1, 2)
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        raise InputError(f"{name or path} cannot be read: {error.strerror}.") from None
 
 
-def _scan(path: str, file: int) -> list[tuple[int, int]]:
+def _scan(path: str, name: str, file: int) -> list[tuple[int, int]]:
     size = os.fstat(file).st_size
     head = os.pread(file, _PEEK, 0)
     if _length(head) is None and head.startswith(_COMPRESSED):
         raise InputError(
-            f"{path} is compressed, and records are read in random order, which needs plain "
+            f"{name} is compressed, and records are read in random order, which needs plain "
             "files. Decompress it (for GZIP: gunzip < FILE > NEW_FILE)."
         )
     rows = []
@@ -105,19 +109,31 @@ def image_and_label(features: Any) -> tuple[bytes, int]:
     return images[0], labels[0]
 
 
+def example_in(record: bytes) -> bytes:
+    """The serialized Example of a whole record, or nothing if that is broken."""
+    try:
+        return _take_record(io.BytesIO(record))
+    except BrokenImage:
+        return b""
+
+
 def _read_record(path: str, offset: int) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with open_bytes(path, buffering=_USUAL_RECORD_BYTES) as file:
             file.seek(offset)
-            header = file.read(_HEADER.size)
-            length = _length(header)
-            if length is None and len(header) == _HEADER.size:
-                raise BrokenImage("no record begins there; all is lost up to the next that does")
-            if length is not None:
-                pixels.check_bytes(length)
-            data, footer = file.read(length or 0), file.read(_FOOTER.size)
+            return _take_record(file)
     except OSError as error:
         raise BrokenImage(f"it cannot be read ({error.strerror})") from None
+
+
+def _take_record(file: BinaryIO) -> bytes:
+    header = file.read(_HEADER.size)
+    length = _length(header)
+    if length is None and len(header) == _HEADER.size:
+        raise BrokenImage("no record begins there; all is lost up to the next that does")
+    if length is not None:
+        pixels.check_bytes(length)
+    data, footer = file.read(length or 0), file.read(_FOOTER.size)
     if len(footer) < _FOOTER.size:
         raise BrokenImage("the file ends within it, so later records may be missing too")
     if _FOOTER.unpack(footer)[0] != _checksum(data):

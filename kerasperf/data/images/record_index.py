@@ -13,34 +13,42 @@ from kerasperf.data.images import record_file
 from kerasperf.runtime.files import written_whole
 from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import status
+from kerasperf.runtime.storage.url import Status
 
 CACHE_FROM_BYTES = 2**30  # anything smaller is scanned in a moment
 _FORMAT = 1
 _SCAN_THREADS = 16  # they wait on the disk, which may be far away
 
 
-def load_index(paths: Sequence[str]) -> np.ndarray:
-    """Returns a row of (number of the file, offset, stored label) for each record."""
-    stats = [os.stat(path) for path in paths]
-    if sum(status.st_size for status in stats) < CACHE_FROM_BYTES:
-        return _scan(paths)
+def load_index(paths: Sequence[str], copies: Sequence[str] = ()) -> np.ndarray:
+    """Returns a row of (number of the file, offset, stored label) for each record.
+
+    Any `copies` are read in the place of `paths`.
+    """
+    stats = [status(path) for path in paths]
+    is_small = sum(found.st_size for found in stats) < CACHE_FROM_BYTES
+    if is_small or any(isinstance(found, Status) and not found.version for found in stats):
+        return _scan(paths, copies)
     state = [
-        (os.path.realpath(path), status.st_size, status.st_mtime_ns)
-        for path, status in zip(paths, stats, strict=True)
+        (path, found.st_size, found.version)
+        if isinstance(found, Status)
+        else (os.path.realpath(path), found.st_size, found.st_mtime_ns)
+        for path, found in zip(paths, stats, strict=True)
     ]
     key = hashlib.sha256(ascii((_FORMAT, state)).encode()).hexdigest()[:32]
     cache = user_cache("tfrecords") / f"{key}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(cache, allow_pickle=False)
     notice(f"indexing {paths[0]} and the rest of its split. Later runs reuse {cache}.")
-    index = _scan(paths)
+    index = _scan(paths, copies)
     _store(index, cache)
     return index
 
 
-def _scan(paths: Sequence[str]) -> np.ndarray:
+def _scan(paths: Sequence[str], copies: Sequence[str]) -> np.ndarray:
     with ThreadPoolExecutor(_SCAN_THREADS) as pool:
-        scans = pool.map(record_file.scan, paths)
+        scans = pool.map(record_file.scan, copies or paths, paths)
         return np.concatenate([np.insert(rows, 0, n, axis=1) for n, rows in enumerate(scans)])
 
 

@@ -1,6 +1,5 @@
 """Reads a split that is stored as TFRecords, any record at a time."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +10,14 @@ from kerasperf.data.images.broken import BrokenImage
 from kerasperf.data.images.folders import class_name
 from kerasperf.data.images.record_index import load_index
 from kerasperf.data.images.record_labels import NAME_KEYS, StoredLabels
+from kerasperf.data.images.remote import Fetcher
 from kerasperf.data.images.split import ImageSplit
 from kerasperf.data.tf_data import tf
 from kerasperf.data.tolerance import MAX_BROKEN_SHARE
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.copies import cached_all
+from kerasperf.runtime.storage.paths import is_url, status
 
 _BOX_KEYS = [f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax")]
 _FEATURES = {
@@ -24,8 +26,20 @@ _FEATURES = {
 }
 
 
+def _record_at(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+    # Only the raw op can start at an offset. With no buffer, it reads this record alone.
+    records = tf.raw_ops.TFRecordDatasetV2(
+        filenames=path, compression_type="", buffer_size=0, byte_offsets=offset
+    )
+    records = tf.data.experimental.from_variant(records, tf.TensorSpec([], tf.string))
+    return records.take(1).get_single_element()
+
+
 class RecordSource:
     """A `Source` with one record an image.
+
+    A file in a store is read from a copy on the local disk. If there is no room for all of them,
+    each record is fetched as it is needed.
 
     Attributes:
         labels: The labels that its sound records hold.
@@ -34,8 +48,13 @@ class RecordSource:
     def __init__(self, where: str, paths: Sequence[str]) -> None:
         self._where = where
         self._paths = paths
-        self._files, self._offsets, self._stored = load_index(paths).T.copy()
-        self._path_table = files.path_table(paths)
+        self._copies = cached_all(paths)
+        self._files, self._offsets, self._stored = load_index(paths, self._copies).T.copy()
+        self._sizes = np.array([status(path).st_size for path in paths])
+        self._fetcher = None
+        if any(map(is_url, self._copies)):
+            self._fetcher = Fetcher(self._range_of, record_file.example_in)
+        self._path_table = files.path_table(self._copies)
         with tf.device("CPU"):
             self._places = tf.constant(self._files), tf.constant(self._offsets)
         self._broken: dict[int, str] = {}
@@ -54,23 +73,22 @@ class RecordSource:
         return f"{self._paths[file]}, record {number} (byte {self._offsets[index]})"
 
     def read(self, index: int) -> bytes:
+        if self._fetcher:
+            self._fetcher.raise_if_failed()
         return record_file.image_and_label(self._features(index))[0]
 
     def sizes(self) -> list[int]:
         return self._offsets.tolist()
 
-    def locate(self, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def locate(self, indices: tf.Tensor) -> Any:
+        if self._fetcher:
+            return self._fetcher.batch(indices)
         numbers, offsets = (tf.gather(column, indices) for column in self._places)
         return tf.gather(self._path_table, numbers), offsets
 
     def fetch(self, location: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        path, offset = location
-        # Only the raw op can start at an offset. With no buffer, it reads this record alone.
-        records = tf.raw_ops.TFRecordDatasetV2(
-            filenames=path, compression_type="", buffer_size=0, byte_offsets=offset
-        )
-        records = tf.data.experimental.from_variant(records, tf.TensorSpec([], tf.string))
-        example = tf.io.parse_single_example(records.take(1).get_single_element(), _FEATURES)
+        serialized = location if self._fetcher else _record_at(*location)
+        example = tf.io.parse_single_example(serialized, _FEATURES)
         boxes = tf.stack([example[key] for key in _BOX_KEYS], axis=1)
         return example[record_file.IMAGE_KEY], tf.clip_by_value(boxes[None], 0.0, 1.0)
 
@@ -80,8 +98,14 @@ class RecordSource:
         labels = np.array([label_of.get(label, 0) for label in stored.tolist()])[inverse]
         return ImageSplit(self._where, self, labels, classes, self._broken)
 
+    def _range_of(self, index: int) -> tuple[str, int, int]:
+        file = self._files[index]
+        is_last = index + 1 == len(self) or self._files[index + 1] != file
+        end = self._sizes[file] if is_last else self._offsets[index + 1]
+        return self._copies[file], int(self._offsets[index]), int(end)
+
     def _features(self, index: int) -> Any:
-        return record_file.read_features(self._paths[self._files[index]], self._offsets[index])
+        return record_file.read_features(self._copies[self._files[index]], self._offsets[index])
 
     def _check(self, index: int) -> Any:
         """The features of a sound record; None, and a note of the cause, for a broken one."""
@@ -109,7 +133,7 @@ class RecordSource:
 
     def _check_files(self) -> None:
         """Accounts for damage by its bytes too, since one stretch may have held many records."""
-        sizes = np.array([os.path.getsize(path) for path in self._paths])
+        sizes = self._sizes
         for file in np.flatnonzero(sizes == 0).tolist():
             notice(f"{self._paths[file]} is empty.")
         if not len(self):

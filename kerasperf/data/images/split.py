@@ -16,7 +16,7 @@ from kerasperf.data.images.transform import DTYPES, ImageTransform
 from kerasperf.data.images.views import View
 from kerasperf.data.tf_data import tf
 from kerasperf.data.worker import place_in_job
-from kerasperf.runtime.errors import InputError, check_choice, check_count
+from kerasperf.runtime.errors import InputError, StorageError, check_choice, check_count
 
 # So many broken images in a row, drawn at random, show that far more than the limit are broken.
 _STAND_IN_TRIES = 100
@@ -170,7 +170,7 @@ class ImageSplit:
         return self._log.tally()
 
     def raise_if_stopped(self, skipped: Iterable[str] = ()) -> None:
-        """Raises `InputError` if too many examples are broken.
+        """Raises `InputError` if too many examples are broken, and `StorageError` for a lost store.
 
         A dataset that meets too many can only raise `tf.errors.OpError`: call this on catching
         one. In a job each worker meets its own; pass the others' `skipped` to judge them all.
@@ -184,6 +184,8 @@ class ImageSplit:
                 return pixels.decode(self._source.read(index), view.least_image), index
             except BrokenImage as error:
                 self._log.add(self._source.name(index), str(error))
+            except StorageError as error:
+                self._log.fail(error)
         return None, loader.STOPPED if self._log.stop_reason else loader.SKIPPED
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from kerasperf.data.speech.text_files import lines_of, open_text
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import checked, is_url
 
 ENGLISH = " abcdefghijklmnopqrstuvwxyz'"
 MAX_CHARACTERS = 10_000
@@ -62,8 +63,13 @@ class Alphabet:
         if value is None:
             return cls()
         text = name = os.fspath(value)
-        path = os.path.expanduser(name)
-        if os.path.isfile(path) or not isinstance(value, str) or _LIKE_A_PATH.fullmatch(name):
+        path = checked(name)
+        if (
+            is_url(path)
+            or os.path.isfile(path)
+            or not isinstance(value, str)
+            or _LIKE_A_PATH.fullmatch(name)
+        ):
             with open_text(path, _MAX_FILE_BYTES) as (_, file):
                 lines = (line.rstrip("\n") for line in lines_of(file, path))
                 text = "".join(line for line in lines if not re.match(r"# +\S", line))

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerasperf.runtime.errors import import_extra
+from kerasperf.runtime.storage.copies import local_copy
+from kerasperf.runtime.storage.paths import is_url, status
 
 MAX_SECONDS = 120
 MIN_RATE, MAX_RATE = 1_000, 768_000
@@ -102,12 +104,13 @@ def _library(name: str) -> Any:
 def _opened(path: str) -> Iterator[Any]:
     soundfile = _library("soundfile")
     try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
+        found = status(path)
+        if not stat.S_ISREG(found.st_mode):
             raise BrokenAudio("it is not a regular file")
-        if not status.st_size:
+        if not found.st_size:
             raise BrokenAudio("it is empty")
-        descriptor = os.open(path, os.O_RDONLY)
+        with local_copy(path) if is_url(path) else contextlib.nullcontext(path) as local:
+            descriptor = os.open(local, os.O_RDONLY)
     except FileNotFoundError:
         raise BrokenAudio("it does not exist") from None
     except (OSError, ValueError) as error:

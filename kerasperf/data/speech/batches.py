@@ -18,7 +18,7 @@ from kerasperf.data.speech.transcripts import Transcripts
 from kerasperf.data.tolerance import MAX_BROKEN_SHARE, most_broken
 from kerasperf.data.worker import place_in_job
 from kerasperf.distribute import job
-from kerasperf.runtime.errors import InputError, check_count
+from kerasperf.runtime.errors import InputError, StorageError, check_count
 from kerasperf.runtime.notices import notice
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # features, frames, labels
@@ -93,6 +93,7 @@ class SpeechBatches:
         transcripts = Transcripts(recordings, alphabet)
         clips = self._usable(transcripts, stride, max_duration or MAX_SECONDS)
         self._planned = len(clips)
+        self._failure: StorageError | None = None
         longest = self._frames(1 + self._augmentation.speed)[clips]
         rows = batch_size * self._size * accumulation_steps
         self._schedule = Schedule(clips, longest, rows, seed)
@@ -138,8 +139,11 @@ class SpeechBatches:
 
         def batch_or_nothing(step: int) -> Arrays:
             try:
-                return self.batch(step)
+                return nothing if self._failure else self.batch(step)
             except InputError:  # TensorFlow would log its traceback
+                return nothing
+            except StorageError as error:
+                self._failure = error
                 return nothing
 
         def arrange(features: Any, frames: Any, labels: Any) -> Any:
@@ -166,6 +170,8 @@ class SpeechBatches:
 
         The dataset can only raise `tf.errors.OpError`: call this on catching one.
         """
+        if self._failure:
+            raise self._failure
         if len(causes := list(self._broken.values())) > most_broken(self._planned):
             raise InputError(
                 f"{self._recordings.name}: at least {len(causes):,} of {self._planned:,} clips "

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import checked, is_url
 
 MAX_TRANSCRIPT_CHARACTERS = 10_000
 
@@ -72,11 +73,20 @@ def make_entry(source: str, line: int, values: Mapping[str, Any]) -> Entry:
         if offset is not None:
             raise
         duration = None  # a whole file's header gives it
-    return Entry(source, line, _located(os.path.dirname(source), path), text, offset, duration)
+    try:
+        path = _located(os.path.dirname(source), path)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    return Entry(source, line, path, text, offset, duration)
 
 
 def _located(folder: str, name: str) -> str:
     name = name.strip()
+    if is_url(name):
+        return checked(name)
+    if is_url(folder) and not name.startswith(("/", "~/")):  # a store knows no `..`
+        scheme, _, path = os.path.join(folder, name.replace("\\", "/")).partition("://")
+        return f"{scheme}://{os.path.normpath(path)}"
     path = os.path.join(folder, os.path.expanduser(name) if name.startswith("~/") else name)
     if "\\" in name and not os.path.exists(path):
         return os.path.join(folder, name.replace("\\", "/"))

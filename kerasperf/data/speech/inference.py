@@ -1,6 +1,5 @@
 """Batches to evaluate on or to transcribe, as NumPy arrays."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from kerasperf.data.speech.transcripts import Transcripts
 from kerasperf.data.walking import files_below
 from kerasperf.data.worker import place_in_job
 from kerasperf.runtime.errors import InputError, check_count
+from kerasperf.runtime.storage.paths import PathLike, checked, exists, is_dir
 
 _FRAMES_A_ROW = 2048  # a batch of longer clips has fewer rows, so that it needs no more memory
 
@@ -113,9 +113,7 @@ def evaluation_batches(
     return (load(clips.tolist(), length) for clips, length in plan[rank::size])
 
 
-def clips_to_predict(
-    path: str | os.PathLike[str], features: Features, batch_size: int
-) -> Iterator[Inputs]:
+def clips_to_predict(path: PathLike, features: Features, batch_size: int) -> Iterator[Inputs]:
     """The features of an audio file, or of each one below a folder, in sorted order.
 
     Raises:
@@ -123,13 +121,13 @@ def clips_to_predict(
     """
     check_count("batch_size", batch_size)
     audio.require_libraries()
-    path = os.path.expanduser(path)
-    if not os.path.exists(path):
+    path = checked(path)
+    if not exists(path):
         raise InputError(f"{path} does not exist. Expected an audio file, or a folder of them.")
     spans: dict[str, Span] = {}
     causes: dict[str, str] = {}
     paths = []
-    for name in files_below(path) if os.path.isdir(path) else [path]:
+    for name in files_below(path) if is_dir(path) else [path]:
         try:
             span = audio.read_header(name)
         except BrokenAudio as error:

@@ -11,6 +11,8 @@ from kerasperf.data.speech.manifest_table import read_table
 from kerasperf.data.speech.text_files import lines_of, open_text
 from kerasperf.data.walking import files_below
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import is_dir, is_url
+from kerasperf.runtime.storage.url import Url
 
 _CHAPTER = ".trans.txt"
 _SKIPPED = r"(?:[\s\ufeff]|(?:#|//)[^\r\n]*[\r\n])*"
@@ -20,7 +22,7 @@ _JSON = re.compile(_SKIPPED + r"(\{|\[" + _SKIPPED + r'([{\["\]]|$))')
 
 def read_manifest(path: str) -> list[Entry]:
     """The clips of a CSV, JSON Lines or JSON array file, or of a LibriSpeech folder."""
-    if os.path.isdir(path):
+    if is_dir(path):
         chapters = [name for name in files_below(path) if name.lower().endswith(_CHAPTER)]
         if not chapters:
             raise InputError(
@@ -44,11 +46,15 @@ def read_manifest(path: str) -> list[Entry]:
 def _read_chapter(path: str) -> Iterator[Entry]:
     """Each line is a clip's name without its suffix, then the transcript."""
     folder = os.path.dirname(path)
+    listed = Url(folder).listing() if is_url(folder) else None
+
+    def is_there(name: str) -> bool:
+        return os.path.exists(os.path.join(folder, name)) if listed is None else name in listed
+
     with open_text(path) as (_, text):
         for number, line in enumerate(lines_of(text, path), 1):
             if line.strip():
                 stem, *words = line.split()
                 names = (stem + suffix for suffix in SUFFIXES)
-                found = (name for name in names if os.path.exists(os.path.join(folder, name)))
-                name = next(found, f"{stem}.flac")
+                name = next(filter(is_there, names), f"{stem}.flac")
                 yield make_entry(path, number, {"path": name, "text": " ".join(words)})

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from kerasperf.data.speech.entries import Entry
 from kerasperf.data.speech.manifests import read_manifest
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.copies import cached_all
+from kerasperf.runtime.storage.paths import PathLike, checked, is_url
 
+_FETCHING_THREADS = 8
 _LISTED_IN_ERROR = 200
 _LISTED_IN_NOTICE = 5
 
@@ -21,7 +25,8 @@ _LISTED_IN_NOTICE = 5
 class Recordings:
     """The clips of a CSV, JSON Lines or JSON array manifest, or of a LibriSpeech folder.
 
-    Every file's header is read, and no audio.
+    Every file's header is read, and no audio. Files in a store are first copied to the local disk,
+    as far as there is room.
 
     Attributes:
         name: The manifest's path.
@@ -33,20 +38,22 @@ class Recordings:
             names each with its line.
     """
 
-    def __init__(self, manifest: str | os.PathLike[str]) -> None:
+    def __init__(self, manifest: PathLike) -> None:
         audio.require_libraries()
-        self.name = os.path.expanduser(manifest)
+        self.name = checked(manifest)
         self._entries = entries = read_manifest(self.name)
         self._origin = "" if os.path.isabs(self.name) else os.getcwd()
+        self._files = cached_all([entry.path for entry in entries])
         self._spans = np.zeros((len(entries), 3), np.int64)
         divided = {entry.path for entry in entries if entry.offset is not None}
         read_header = functools.lru_cache(1024)(audio.read_header)
+        fetched = _headers_in_store(self._files)
         causes, misstated = {}, []
         digest = hashlib.sha256()
         for clip, entry in enumerate(entries):
             digest.update(f"{entry.text!a}\n".encode())
             try:
-                span = read_header(entry.path)
+                span = fetched.get(file := self._files[clip]) or read_header(file)
                 if entry.path in divided:
                     span = _part(span, entry)
                 elif entry.duration and abs(entry.duration - span.seconds) > SLACK_SECONDS:
@@ -84,7 +91,7 @@ class Recordings:
         Raises:
             InputError: The audio behind the header is broken.
         """
-        path = os.path.join(self._origin, self._entries[clip].path)
+        path = file if is_url(file := self._files[clip]) else os.path.join(self._origin, file)
         try:
             return audio.decode(path, Span(*self._spans[clip].tolist()), rate)
         except BrokenAudio as error:
@@ -110,6 +117,20 @@ class Recordings:
 
     def _share(self, clips: Sequence[int]) -> str:
         return f"{self.name}: {len(clips):,} of {len(self):,} clips"
+
+
+def _headers_in_store(files: Sequence[str]) -> dict[str, Span | None]:
+    """Those of the files that have no local copy, read side by side. A broken one has None."""
+
+    def read(url: str) -> Span | None:
+        try:
+            return audio.read_header(url)
+        except BrokenAudio:
+            return None
+
+    urls = list(set(filter(is_url, files)))
+    with ThreadPoolExecutor(_FETCHING_THREADS) as pool:
+        return dict(zip(urls, pool.map(read, urls), strict=True))
 
 
 def _part(whole: Span, entry: Entry) -> Span:

@@ -2,33 +2,32 @@
 
 import dataclasses
 import json
-import os
-from pathlib import Path
 
 from kerasperf.data.speech.alphabet import Alphabet
 from kerasperf.data.speech.features import Features
 from kerasperf.data.speech.text_files import open_text
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.files import written_whole
+from kerasperf.runtime.storage.paths import PathLike, checked, location
 
 FORMAT = 1
 _MAX_BYTES = 2**20
 
 
-def save_settings(path: str | os.PathLike[str], features: Features, alphabet: Alphabet) -> None:
+def save_settings(path: PathLike, features: Features, alphabet: Alphabet) -> None:
     """Writes every setting as JSON, so that the file does not depend on a recipe's name."""
     settings = {
         "format": FORMAT,
         "features": dataclasses.asdict(features),
         "alphabet": alphabet.characters,
     }
-    with written_whole(Path(path)) as partial:
+    with written_whole(location(path)) as partial:
         partial.write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def load_settings(path: str | os.PathLike[str]) -> tuple[Features, Alphabet]:
+def load_settings(path: PathLike) -> tuple[Features, Alphabet]:
     """Reads what `save_settings` wrote."""
-    with open_text(os.fspath(path), _MAX_BYTES) as (_, file):
+    with open_text(checked(path), _MAX_BYTES) as (_, file):
         text = file.read(_MAX_BYTES)
     try:
         settings = json.loads(text)

@@ -3,24 +3,25 @@
 import contextlib
 import io
 import json
-import os
 from collections.abc import Iterator
 from typing import TextIO
 
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.storage.paths import open_bytes, status
 
 MAX_FILE_BYTES = 2**31
 MAX_LINE_CHARACTERS = 1_000_000
+_HEAD_BYTES = 2**17
 
 
 @contextlib.contextmanager
 def open_text(path: str, max_bytes: int = MAX_FILE_BYTES) -> Iterator[tuple[str, TextIO]]:
     """Yields a file's first characters, and all of it with line feeds for its line ends."""
     try:
-        with open(path, "rb") as raw:
-            if os.fstat(raw.fileno()).st_size > max_bytes:
+        with open_bytes(path) as raw:
+            if status(path).st_size > max_bytes:
                 raise InputError(f"{path} is over the limit of {max_bytes // 2**20:,} MiB.")
-            head = raw.peek()
+            head = raw.peek()[:_HEAD_BYTES]
             encoding = json.detect_encoding(head)
             text = io.TextIOWrapper(raw, encoding, errors="replace")
             yield head.decode(encoding, "replace"), text

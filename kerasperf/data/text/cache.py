@@ -17,11 +17,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from kerasperf.data.text.lines import STANDARD_INPUT, PathLike
+from kerasperf.data.text.lines import STANDARD_INPUT
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.files import locked, remove_partials, written_whole
 from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import PathLike, checked, location, open_bytes, status
 
 _FORMAT = 2
 _CHECK_BYTES = 4
@@ -30,13 +31,14 @@ _ABANDONED_SECONDS = 3600
 
 def file_digest(path: PathLike) -> str:
     """A hash of the file's bytes. Its size and time of change can stay when they do not."""
+    is_piped, path = path == STANDARD_INPUT, checked(path)
     try:
-        if path == STANDARD_INPUT or not stat.S_ISREG(os.stat(path).st_mode):
+        if is_piped or not stat.S_ISREG(status(path).st_mode):
             raise InputError(
                 f"{path} is not a file. Training text is read more than once, so a pipe will "
                 "not do; a compressed file can be given as it is."
             )
-        with open(path, "rb") as file:
+        with open_bytes(path) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -44,7 +46,12 @@ def file_digest(path: PathLike) -> str:
 
 def cache_folder(chosen: PathLike | None) -> Path:
     """Creates the chosen folder, or the user's cache folder, or failing that a temporary one."""
-    folder = Path(chosen) if chosen else user_cache("text")
+    folder = location(chosen) if chosen else user_cache("text")
+    if not isinstance(folder, Path):
+        raise InputError(
+            f"`cache_dir` must be a local folder, since every step reads from it. Received: "
+            f"{folder}. Leave it out; the cache is built again where it is missing."
+        )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not chosen:

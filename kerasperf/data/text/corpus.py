@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from kerasperf.data.text import cache
-from kerasperf.data.text.lines import PathLike, read_pairs
+from kerasperf.data.text.lines import read_pairs
 from kerasperf.data.text.vocabulary import Vocabulary, normalise, sentencepiece
 from kerasperf.runtime.errors import InputError, check_count
 from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import PathLike
 
 MAX_TOKENS = 1024
 

@@ -7,7 +7,6 @@ import gzip
 import io
 import itertools
 import lzma
-import os
 import re
 import sys
 import zlib
@@ -16,8 +15,7 @@ from typing import Any
 
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
-
-PathLike = str | os.PathLike[str]
+from kerasperf.runtime.storage.paths import PathLike, checked, open_bytes
 
 STANDARD_INPUT = "-"
 MAX_LINE_CHARACTERS = 1_000_000
@@ -56,14 +54,14 @@ def read_lines(path: PathLike) -> Iterator[str]:
         InputError: The file cannot be read or decoded, or has a line that is over the length
             limit or dense in control characters.
     """
-    name = "standard input" if path == STANDARD_INPUT else os.fspath(path)
+    name = "standard input" if path == STANDARD_INPUT else checked(path)
     count, pending, has_returns = 0, "", False
     try:
         with contextlib.ExitStack() as stack:
             raw = (
                 sys.stdin.buffer
                 if path == STANDARD_INPUT
-                else stack.enter_context(open(path, "rb"))
+                else stack.enter_context(open_bytes(name))
             )
             for text in _decoded(_decompressed(raw), name):
                 has_returns = has_returns or (count == 0 and "\r" in text.rstrip())

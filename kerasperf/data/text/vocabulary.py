@@ -7,14 +7,13 @@ import random
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
-from kerasperf.data.text.lines import PathLike
 from kerasperf.runtime.cores import usable_cores
 from kerasperf.runtime.errors import InputError, check_count, import_extra
+from kerasperf.runtime.storage.paths import PathLike, checked, location, open_bytes
 
 PAD, EOS, BOS, UNK = range(4)
 
@@ -73,8 +72,9 @@ class Vocabulary:
     @classmethod
     def load(cls, path: PathLike) -> "Vocabulary":
         """Reads a SentencePiece `.model` file."""
+        path = checked(path)
         try:
-            with open(path, "rb") as file:
+            with open_bytes(path) as file:
                 model = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
             raise InputError(f"Cannot read the vocabulary {path}: {error.strerror}.") from None
@@ -132,7 +132,7 @@ class Vocabulary:
 
     def save(self, path: PathLike) -> None:
         """Writes the SentencePiece model."""
-        Path(path).write_bytes(self.model)
+        location(path).write_bytes(self.model)
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
         """Returns each sentence's ids, between BOS and EOS."""

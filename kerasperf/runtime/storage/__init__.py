@@ -1,0 +1,1 @@
+"""Files at fsspec URLs. Nothing here imports fsspec before a URL is used."""
