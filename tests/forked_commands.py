@@ -50,6 +50,7 @@ def serving(cache):
 def arrange(at, number):
     from kerasperf.callbacks.checkpoint import files
     from kerasperf.runs import progress
+    from kerasperf.runtime import background
     from kerasperf.tasks import classification
 
     def strike(*_):
@@ -61,6 +62,7 @@ def arrange(at, number):
     def after_step(self, batch, logs):
         show(self, batch, logs)
         if self._done == at:
+            background.finish()  # so that it is known which checkpoint is the last
             strike()
 
     def write(file, array, **options):

@@ -116,7 +116,9 @@ class Server:
                 with contextlib.suppress(OSError):
                     socket.create_connection((HOST, self.port)).close()
                     client.makedirs(BUCKET, exist_ok=True)
-                    return client.pipe_file(f"{BUCKET}/ready", b"stored in a volume" * 1000)
+                    for _ in range(2):  # after the first, it adds volumes for some 15 s
+                        client.pipe_file(f"{BUCKET}/ready", b"ready")
+                    return
                 time.sleep(0.2)
         raise RuntimeError((self._folder / "log").read_text()[-3000:])
 

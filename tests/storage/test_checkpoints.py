@@ -16,7 +16,9 @@ import pytest
 from stopped_fits import At, Crash, bits, fit, plain_model
 
 import kerasperf as kp
+from kerasperf.callbacks.checkpoint import writer
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles, claimed
+from kerasperf.runtime import background
 from kerasperf.runtime.errors import StorageError
 from kerasperf.runtime.storage import lease
 from kerasperf.runtime.storage.paths import location
@@ -35,12 +37,12 @@ def quick_leases(monkeypatch):
 
 @contextlib.contextmanager
 def writing(*arguments):
-    writer = jobs.start([sys.executable, WRITER, *map(str, arguments)])
+    process = jobs.start([sys.executable, WRITER, *map(str, arguments)])
     try:
-        yield writer
+        yield process
     finally:
-        jobs.kill(writer)
-        writer.communicate()
+        jobs.kill(process)
+        process.communicate()
 
 
 def logged_steps(url):
@@ -48,9 +50,9 @@ def logged_steps(url):
     return [line["step"] for line in lines if "step" in line]
 
 
-def train(url, *others, every=2):
+def train(url, *others):
     model = plain_model()
-    checkpoint = kp.callbacks.Checkpoint(f"{url}/checkpoints", every, keep=2, monitor="loss")
+    checkpoint = kp.callbacks.Checkpoint(f"{url}/checkpoints", 2, keep=2, monitor="loss")
     throughput = kp.callbacks.Throughput(url, verbose=False)
     fit(model, epochs=2, callbacks=[throughput, checkpoint, *others])
     return model
@@ -62,7 +64,8 @@ def left_alone():
     return bits(model)
 
 
-def test_a_stopped_fit_goes_on_past_a_damaged_checkpoint(store, left_alone, capsys):
+def test_a_stopped_fit_goes_on_past_a_damaged_checkpoint(store, left_alone, capsys, monkeypatch):
+    monkeypatch.setattr(writer, "SLOW_SECONDS", 100)  # so that no save slips on a busy machine
     with pytest.raises(Crash):
         train(store.url, At(1, 5))
     newest = f"{store.url}/checkpoints/step-00000004-epoch-0000.npz"
@@ -85,10 +88,10 @@ def test_a_stopped_fit_goes_on_past_a_damaged_checkpoint(store, left_alone, caps
 @pytest.mark.parametrize("megabytes", [1, pytest.param(120, marks=pytest.mark.slow)])  # in parts
 def test_a_kill_during_an_upload_loses_nothing_and_frees_the_folder(store, link, megabytes):
     link.stall_at = b"epoch-0002.npz" + b"?uploadId" * (megabytes > 100)
-    with writing(store.url, megabytes) as writer:
+    with writing(store.url, megabytes) as process:
         assert link.has_stalled.wait(100)
-        writer.send_signal(signal.SIGKILL)
-        writer.wait()
+        process.send_signal(signal.SIGKILL)
+        process.wait()
     link.stall_at, began = None, time.monotonic()
     with claimed(folder := location(store.url)):
         assert time.monotonic() - began < lease.LOOKS * lease.LOOK_SECONDS / 2
@@ -158,8 +161,13 @@ def test_a_job_that_was_taken_over_writes_no_more(store):
     assert store.names() == [".lock-2-abc"]
 
 
-def test_a_fit_outlasts_an_outage(store, link, left_alone, capsys):
-    model = train(store.url, At(1, 3, lambda: link.cut_for(1.5)))
+def test_a_fit_steps_on_through_an_outage(store, link, left_alone, capsys, monkeypatch):
+    def cut():
+        background.finish()
+        link.is_cut = True
+
+    monkeypatch.setattr(writer, "SLOW_SECONDS", 0)
+    model = train(store.url, At(1, 3, cut), At(1, 6, lambda: link.cut_for(1.5)))
     assert bits(model) == left_alone and logged_steps(store.url) == list(range(1, 13))
     assert store.names("checkpoints")[-1] == "step-00000012-epoch-0002-best.npz"
     said = capsys.readouterr().err

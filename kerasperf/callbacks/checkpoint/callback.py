@@ -22,7 +22,7 @@ from kerasperf.callbacks.checkpoint.files import (
     require_same_run,
 )
 from kerasperf.callbacks.checkpoint.fit_loop import FitLoop, as_numbers
-from kerasperf.callbacks.checkpoint.paths import optimizers_of
+from kerasperf.callbacks.checkpoint.paths import KnownPaths, optimizers_of
 from kerasperf.callbacks.checkpoint.ranks import Arrays, collect, layout_of
 from kerasperf.callbacks.checkpoint.restore import (
     Values,
@@ -32,6 +32,7 @@ from kerasperf.callbacks.checkpoint.restore import (
     restore_weights,
 )
 from kerasperf.callbacks.checkpoint.timing import TIME_IS_UP, Timing
+from kerasperf.callbacks.checkpoint.writer import Writer
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
 from kerasperf.runtime.errors import InputError, check_choice, check_count
@@ -48,7 +49,8 @@ class Checkpoint(keras.callbacks.Callback):
     That is the weights, the optimizers, the random state, the open epoch's metrics, the place in
     the data, and the state of Keras's callbacks and of any with `get_state` and `set_state`.
     SIGTERM or Ctrl-C saves after the running step, and then exits. In a job, give every rank one;
-    only rank 0 needs the folder.
+    only rank 0 needs the folder. A step waits only for a copy of the state, which is then written
+    in the background; `fit` does not end before that is stored.
 
         model.fit(dataset, epochs=90, callbacks=[kp.callbacks.Checkpoint("checkpoints")])
 
@@ -135,10 +137,13 @@ class Checkpoint(keras.callbacks.Callback):
         if is_best:
             self._best = {self._monitor: value}
         is_last = epoch + 1 >= self.params["epochs"] or self._trained.stop_training
-        self._save_if(is_best or is_last, is_best=is_best)
+        self._save_if(is_best or is_last, is_best=is_best, may_slip=not (is_best or is_last))
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        self._close()
+        try:
+            from_first(self._writer.finish)  # no rank exits while rank 0 writes
+        finally:
+            self._close()
         self._timing.pass_signal_on()
 
     def _after_step(self, batch: int, logs: Logs) -> None:
@@ -153,7 +158,7 @@ class Checkpoint(keras.callbacks.Callback):
         has_more = self._position.batch < (self.params["steps"] or math.inf)
         self._is_cut_short = self._has_stepped and has_more and bool(self._trained.stop_training)
         self._has_stepped = False
-        if self._is_cut_short and not self._is_saved:
+        if self._is_cut_short and not (self._is_saved and from_first(self._writer.finish)):
             self._save(is_best=False)
 
     def _begin(self) -> None:
@@ -169,6 +174,8 @@ class Checkpoint(keras.callbacks.Callback):
             if not self._replay:
                 self._loop.check_endless()
             from_first(lambda: stack.enter_context(claimed(folder)))
+            self._writer, self._paths = Writer(self._files, self._keep), KnownPaths(self._trained)
+            stack.callback(self._paths.forget)
             self._order = None
             if stored := from_first(lambda: self._files.newest(set_aside=True)):
                 self._resume(stored, stack)
@@ -176,9 +183,11 @@ class Checkpoint(keras.callbacks.Callback):
                 self._keep_order(None, {}, stack)
             stack.callback(self._timing.release_signals)
             self._timing.catch_signals(self._loop.is_running)
+            stack.callback(self._writer.close)  # first, while the folder and the signals are held
             self._timing.restart(self._position.step)
             self._loop.after_each_step(self, self._after_step)
             self._loop.around_steps(self._after_steps, on_error=self._close)
+            self._loop.after_failed_epoch(self._writer.close)
             _held[folder] = stack.pop_all()
 
     def _newest(self) -> Manifest | None:
@@ -243,15 +252,19 @@ class Checkpoint(keras.callbacks.Callback):
         for name, value in self._logs.items() if self._mid_epoch else ():
             logs.setdefault(name, value)
 
-    def _save_if(self, is_due: bool, *, is_best: bool = False) -> None:
+    def _save_if(self, is_due: bool, *, is_best: bool = False, may_slip: bool = True) -> None:
+        """A save that `may_slip` stays due while the one before it is slow to be written."""
         wish = self._timing.agreed_wish()
         # An open window holds a sum for each worker, so the clock waits for it to close.
         is_time = wish == TIME_IS_UP and not has_open_window(self._trained)
         if not (is_due or is_time or wish > TIME_IS_UP):
             return
+        if may_slip and wish <= TIME_IS_UP and from_first(self._writer.is_behind):
+            notice(f"writing to {self._files.folder} is slow, so checkpoints come later than due.")
+            return
         self._save(is_best)
         if wish > TIME_IS_UP:
-            if self._is_saved:
+            if from_first(self._writer.finish):
                 step, folder = self._position.step, self._files.folder
                 notice(f"saved step {step} in {folder}. Run the same command again to go on.")
             try:
@@ -263,7 +276,7 @@ class Checkpoint(keras.callbacks.Callback):
         self._loop.wait_for_callbacks()
         Adapter.of(self._trained).sync()
         order, places = self._order.capture() if self._order else (None, {})
-        own, arrays = state.capture(self._trained, self._loop.callbacks)
+        own, arrays = state.capture(self._trained, self._paths.variables(), self._loop.callbacks)
         arrays |= places
         own["traces"], arrays = backend.steps.traced_shapes(self._trained), collect(arrays)
         own["order"] = order
@@ -278,19 +291,8 @@ class Checkpoint(keras.callbacks.Callback):
             "ranks": job.engine().gather_objects(own, "checkpoint state"),
             "arrays": layout_of(arrays),
         }
-
-        def write() -> bool:
-            try:
-                self._files.write(manifest, arrays, is_best=is_best, keep=self._keep)
-            except OSError as error:
-                notice(
-                    f"step {self._position.step} is not saved in {self._files.folder}: "
-                    f"{error.strerror}. The earlier checkpoints are kept."
-                )
-                return False
-            return True
-
-        self._is_saved = from_first(write)  # no rank exits while rank 0 writes
+        from_first(lambda: self._writer.start(manifest, arrays, is_best=is_best))
+        self._is_saved = True
         self._timing.restart(self._position.step)
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from kerasperf.analysis import record
+from kerasperf.runtime import background
 from kerasperf.runtime.errors import InputError, StorageError
 from kerasperf.runtime.files import check_writable, locked, remove_partials, written_whole
 from kerasperf.runtime.notices import notice
@@ -95,6 +96,7 @@ class CheckpointFiles:
             best: Whether to look only at those that were the best so far.
             set_aside: Whether to rename newer, damaged ones, so that they are not kept as good.
         """
+        background.finish()  # this process may be writing a newer one
         paths = [path for path in self.paths() if _is_best(path) or not best]
         for count, path in enumerate(reversed(paths)):
             if (manifest := _read_if_sound(path)) is None:

@@ -138,6 +138,18 @@ class FitLoop:
 
         self._changes.enter_context(replaced(self._epochs, catch_stop_iteration=around))
 
+    def after_failed_epoch(self, then: Callable[[], None]) -> None:
+        """Calls `then` if a callback raises at the end of an epoch."""
+        own = self._list.on_epoch_end
+
+        def on_epoch_end(epoch: int, logs: Logs | None = None) -> None:
+            with contextlib.ExitStack() as stack:
+                stack.callback(then)
+                own(epoch, logs)
+                stack.pop_all()
+
+        self._changes.enter_context(replaced(self._list, on_epoch_end=on_epoch_end))
+
     def release(self) -> None:
         """Leaves the model and the list of callbacks as they were."""
         self._changes.close()

@@ -62,6 +62,26 @@ def variables_of(model: keras.Model) -> dict[str, Named]:
     }
 
 
+class KnownPaths:
+    """Spares each save the naming of a model's variables, for as long as those stay the same."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self.forget()
+
+    def forget(self) -> None:
+        self._seen: list[Variable] = []
+        self._groups: dict[str, Named] = {}
+
+    def variables(self) -> dict[str, Named]:
+        """As `variables_of`."""
+        now = [*self._model.variables, *self._model.metrics_variables]
+        now += [v for _, optimizer in optimizers_of(self._model) for v in _lasting(optimizer)]
+        if list(map(id, now)) != list(map(id, self._seen)) or not self._groups:
+            self._seen, self._groups = now, variables_of(self._model)
+        return self._groups
+
+
 def _lasting(optimizer: Optimizer) -> list[Variable]:
     is_ours = isinstance(optimizer, DistributedOptimizer)
     scratch = set(map(id, counters_of(optimizer)[0].scratch if is_ours else ()))

@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasperf import backend
 from kerasperf.backend import layer_state
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.backend.internals import global_seed
 from kerasperf.callbacks.checkpoint.fit_loop import REMEMBERED, has_global_seed
-from kerasperf.callbacks.checkpoint.paths import Named, drivers_of, stateful_layers_of, variables_of
+from kerasperf.callbacks.checkpoint.paths import Named, drivers_of, stateful_layers_of
 from kerasperf.distribute import job
 from kerasperf.distribute.replicas import name_of
 from kerasperf.runtime.errors import InputError
@@ -24,16 +25,21 @@ _ARRAY = "kerasperf.array"
 _WHOLE = ("int32", "int64", "uint32")
 
 
-def capture(model: keras.Model, callbacks: Sequence[Any]) -> tuple[dict[str, Any], Arrays]:
+def capture(
+    model: keras.Model, groups: Mapping[str, Named], callbacks: Sequence[Any]
+) -> tuple[dict[str, Any], Arrays]:
     """This worker's state, as JSON values and arrays. The variables must be current.
 
-    Rank 0 has the whole of what is sharded, and the others have none of it.
+    Rank 0 has the whole of what is sharded, and the others have none of it. The arrays may share
+    memory with the variables and the callbacks, so they must be let go before the next step.
     """
     all_shards = [driver.shards for driver in drivers_of(model)]
     whole = {k: v for one in all_shards for k, v in one.whole(keeps=job.rank() == 0).items()}
     arrays = {
-        f"{group}/{path}": _storable(whole.get(id(variable), variable))
-        for group, variables in variables_of(model).items()
+        f"{group}/{path}": _storable(
+            whole[id(variable)] if id(variable) in whole else backend.tensors.value_of(variable)
+        )
+        for group, variables in groups.items()
         for path, variable in variables.items()
         if id(variable) in whole or not any(variable in shards for shards in all_shards)
     }
@@ -179,7 +185,7 @@ def _unpack(value: Any, arrays: Arrays) -> Any:
 
 
 def _storable(value: Any) -> np.ndarray:
-    array = np.asarray(value.numpy() if hasattr(value, "numpy") else value, order="C")
+    array = np.asarray(value, order="C")
     return array.view(_carrier(array.dtype))
 
 

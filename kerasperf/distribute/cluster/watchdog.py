@@ -30,6 +30,7 @@ from kerasperf.distribute.cluster.meeting import Meetings
 from kerasperf.distribute.cluster.rendezvous import name_ranks
 from kerasperf.distribute.cluster.variables import FOLLOW_ON_EXIT_CODE, RANK
 from kerasperf.distribute.engines.engine import DifferentCallsError, JobEngine
+from kerasperf.runtime import background
 from kerasperf.runtime.notices import notice
 
 _PULSE_SECONDS = 1.0
@@ -38,12 +39,14 @@ _TICK_SECONDS = 0.5
 _GRACE_SECONDS = 3.0
 _FAILED_EXIT_SECONDS = 12.0
 _MOST_PULSES_TO_LEAVE = 15
+_LAST_WRITE_SECONDS = 60.0  # for a checkpoint that is being written
 
 
 def end_process(message: str, code: int = 1) -> NoReturn:
     """Exits from any thread, whatever the main thread is blocked in."""
     if message:
         notice(message, every_rank=True)
+    background.finish(_LAST_WRITE_SECONDS)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

@@ -23,6 +23,7 @@ class Mirror:
     def __init__(self, url: Url, continued: Iterable[str] = ()) -> None:
         self._url, self.local = url, Path(tempfile.mkdtemp(prefix="kerasperf-"))
         weakref.finalize(self, shutil.rmtree, self.local, ignore_errors=True)
+        background.finish()  # an earlier mirror may still be sending them
         for name in continued:
             with contextlib.suppress(FileNotFoundError):
                 (self.local / name).write_bytes((url / name).read_bytes())

@@ -10,6 +10,7 @@ import toy
 from stopped_fits import At, X, Y, bits, fit, names, new_model, plain_model
 
 import kerasperf as kp
+from kerasperf.runtime import background
 
 pytestmark = [pytest.mark.backends, pytest.mark.integration]
 
@@ -85,7 +86,7 @@ def test_a_full_disk_loses_neither_the_run_nor_a_checkpoint(tmp_path, monkeypatc
     def full(*_):
         raise OSError(28, os.strerror(28))
 
-    fill = At(1, 3, lambda: monkeypatch.setattr(os, "fsync", full))
+    fill = At(1, 3, lambda: (background.finish(), monkeypatch.setattr(os, "fsync", full)))
     fit(plain_model(), callbacks=[kp.callbacks.Checkpoint(tmp_path, 2), fill])
     assert len(fill.seen) == 6 and "No space left on device" in capsys.readouterr().err
     assert sorted(os.listdir(tmp_path)) == [".lock", "step-00000002-epoch-0000.npz"]
