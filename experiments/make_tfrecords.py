@@ -13,7 +13,9 @@ from absl import app, flags
 
 import kerasperf as kp
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import check_writable, written_whole
 from kerasperf.runtime.notices import notice, printable
+from kerasperf.runtime.storage.paths import Location, checked, location, names_in
 
 DATA_DIR = flags.DEFINE_string("data_dir", None, "Holds train/ and val/.", required=True)
 OUTPUT_DIR = flags.DEFINE_string("output_dir", None, "Gets the TFRecords.", required=True)
@@ -26,7 +28,7 @@ def serialize(path: str, label: int, name: str) -> bytes:
 
     example = tf.train.Example()
     features = example.features.feature
-    features["image/encoded"].bytes_list.value.append(Path(path).read_bytes())
+    features["image/encoded"].bytes_list.value.append(location(path).read_bytes())
     features["image/filename"].bytes_list.value.append(printable(Path(path).name).encode())
     features["image/class/label"].int64_list.value.append(label)
     features["image/class/synset"].bytes_list.value.append(name.encode())
@@ -34,17 +36,17 @@ def serialize(path: str, label: int, name: str) -> bytes:
     return example.SerializeToString()
 
 
-def convert(data_dir: str, output: Path, per_file: int, first_label: int) -> None:
+def convert(data_dir: str, output: Location, per_file: int, first_label: int) -> None:
     import tensorflow as tf
 
     from kerasperf.data.images.layout import list_class_folders
 
     listings = list_class_folders(data_dir)
     names = next(iter(listings.values())).names()
-    if any(output.glob("*-of-*")):
+    if any("-of-" in name for name in names_in(output)):
         raise InputError(f"{output} holds TFRecords already, which would mix with the new ones.")
     labelled = {split: found.labelled(names, data_dir) for split, found in listings.items()}
-    output.mkdir(parents=True, exist_ok=True)
+    check_writable(output)
     for split, (paths, labels, broken) in labelled.items():
         for index, cause in broken.items():
             notice(f"skipping {paths[index]}: {cause}.")
@@ -54,7 +56,7 @@ def convert(data_dir: str, output: Path, per_file: int, first_label: int) -> Non
         prefix = "train" if split == "train" else "validation"
         for shard in range(count):
             path = output.resolve() / f"{prefix}-{shard:05d}-of-{count:05d}"
-            with tf.io.TFRecordWriter(str(path)) as writer:
+            with written_whole(path) as partial, tf.io.TFRecordWriter(str(partial)) as writer:
                 for index in order[shard::count]:
                     label = labels[index]
                     writer.write(serialize(paths[index], label + first_label, names[label]))
@@ -66,7 +68,8 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
     kp.init(precision="float32")
     try:
-        convert(DATA_DIR.value, Path(OUTPUT_DIR.value), PER_FILE.value, FIRST_LABEL.value)
+        data_dir, output = checked(DATA_DIR.value), location(OUTPUT_DIR.value)
+        convert(data_dir, output, PER_FILE.value, FIRST_LABEL.value)
     except (InputError, OSError) as error:
         print(printable(str(error)), file=sys.stderr)
         sys.exit(2)

@@ -74,7 +74,7 @@ class Flag:
 GROUPS: Mapping[str, Mapping[str, Flag]] = {
     "Run": {
         "model": Flag(Choice(*names()), RUNS, f"One of {', '.join(names())}."),
-        "results_dir": Flag(TEXT, (*RUNS, "export", "compare"), "The folder of the run's record and model."),
+        "results_dir": Flag(TEXT, (*RUNS, "export", "compare"), "The folder or URL of the run's record and model."),
         "input": Flag(TEXT, ("predict",), "The file or folder to predict. Text comes from standard input by default."),
         "output": Flag(TEXT, ("tune", "report", "export"), "Where to write: tune's flagfile, report's page or export's folder."),
         "batch_size": Flag(WHOLE, RUNS, "Examples in a step, on each worker."),
@@ -172,7 +172,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "sparse": Flag(Choice("auto", "dense", "gather"), TRAINS, "How sparse gradients travel: auto (default), dense or gather."),
         "compression": Flag(Choice("float16", none=None), TRAINS, "float16 halves the bytes exchanged; none (default)."),
         "timeout": Flag(NUMBER, JOBS, "Seconds that a worker waits for the others (600)."),
-        "isolate": Flag(SWITCH, JOBS, "Cut the job off from all networks. On by default, except in launch."),
+        "isolate": Flag(SWITCH, JOBS, "Cut the job off from all networks. On by default, except in launch or with a URL."),
         "all_output": Flag(SWITCH, ("launch",), "Show every worker's output, not only rank 0's."),
     },
     "Runtime": {

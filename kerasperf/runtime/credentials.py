@@ -13,7 +13,7 @@ _LOGIN = re.compile(
     r"|(?:(?<=https://)|(?<=http://)|(?<=s3://)|(?<=gs://))[^\s/@]+(?=@)",
     re.IGNORECASE,
 )
-_QUERY = re.compile(r"(://[^\s?]*\?)[^\s/?=]*=[^\s'\"]*")
+_QUERY = re.compile(r"(https?://[^\s?]*\?|://[^\s?]*\?(?=[^\s/?=]*=))[^\s'\"]+", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"key|secret|token|passw|credential|connection_string|auth", re.I)
 _SIGNED = re.compile(r"((?:credential|signature|bearer|sig|token)[=: ]\s*)[^\s,&'\"]{8,}", re.I)
 _SHORTEST_SECRET = 6

@@ -46,6 +46,7 @@ def test_a_url_is_told_from_a_local_name(given, meant):
         ("memory://", "names no bucket"),
         ("simplecache::memory://bucket/run", "cannot be chained"),
         (f"memory://key:{SECRET}@bucket/run", r"memory://\*\*\*@bucket/run: a URL may have no"),
+        (f"memory://key:a {SECRET}@bucket/run", "a URL may have no"),
         (f"memory://bucket/run?v=1&sig={SECRET}", r"bucket/run\?\*\*\*: a URL may have no"),
     ],
 )

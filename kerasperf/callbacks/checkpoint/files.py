@@ -138,6 +138,10 @@ class CheckpointFiles:
             for key, array in arrays.items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
+        with contextlib.suppress(InputError, StorageError):  # the next write will try again
+            self._prune(keep)
+
+    def _prune(self, keep: int) -> None:
         paths = self.paths()
         last_of_each_step = list({_order(path)[0]: path for path in paths}.values())
         kept = [*last_of_each_step[-keep:], *list(filter(_is_best, paths))[-1:]]

@@ -92,6 +92,8 @@ def optimizers_of(owner: object) -> Iterator[tuple[str, Optimizer]]:
     """With their paths: those that are attributes of a model, as a GAN's are, and those within."""
     for attribute, value in sorted(vars(owner).items()):
         is_list = isinstance(value, list | tuple)
+        if is_list and value and isinstance(value[0], keras.Variable):
+            continue  # slots and weights, which are many
         for place, member in enumerate(value if is_list else [value]):
             if isinstance(member, keras.optimizers.Optimizer):
                 path = f"{attribute}[{place}]" if is_list else attribute

@@ -9,10 +9,12 @@ import numpy as np
 
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles, Manifest
 from kerasperf.runtime import background
+from kerasperf.runtime.cores import usable_cores
 from kerasperf.runtime.errors import StorageError
 from kerasperf.runtime.notices import notice
 
 SLOW_SECONDS = 5.0
+_MOST_THREADS = 4  # one core cannot use all of the memory's bandwidth
 
 
 class Writer:
@@ -27,7 +29,7 @@ class Writer:
     def start(self, manifest: Manifest, arrays: Mapping[str, np.ndarray], *, is_best: bool) -> None:
         """Returns once the arguments are copied, and so may change."""
         self.finish()
-        self._copies = copies = {name: self._copy(name, array) for name, array in arrays.items()}
+        self._copies = copies = self._copy(arrays)
         text = json.dumps(manifest)
 
         def write() -> bool:
@@ -62,9 +64,20 @@ class Writer:
             concurrent.futures.wait([self._write])
         self._copies = {}
 
-    def _copy(self, name: str, array: np.ndarray) -> np.ndarray:
-        copy = self._copies.pop(name, None)
-        if copy is None or (copy.shape, copy.dtype) != (array.shape, array.dtype):
-            return array.copy()
-        np.copyto(copy, array)
-        return copy
+    def _copy(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        def room_for(name: str, array: np.ndarray) -> np.ndarray:
+            old = self._copies.pop(name, None)
+            if old is not None and (old.shape, old.dtype) == (array.shape, array.dtype):
+                return old
+            return np.empty_like(array)
+
+        def fill(names: list[str]) -> None:
+            for name in names:
+                np.copyto(copies[name], arrays[name])
+
+        copies = {name: room_for(name, array) for name, array in arrays.items()}
+        by_size = sorted(arrays, key=lambda name: -arrays[name].nbytes)
+        threads = min(usable_cores(), _MOST_THREADS)
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, [by_size[first::threads] for first in range(threads)]))
+        return copies

@@ -41,7 +41,8 @@ def checked(path: PathLike) -> str:
         text = text[local.end() :]
     if not is_url(text):
         return os.path.expanduser(text)
-    if (shown := without_logins(text)) != text:
+    unbroken = re.sub(r"\s", "%20", text)  # in a message, a space ends a URL
+    if (shown := without_logins(unbroken)) != unbroken:
         raise InputError(
             f"{shown}: a URL may have no password and no query string, since it is printed and "
             "stored. Give credentials in the driver's variables, such as AWS_ACCESS_KEY_ID and "
