@@ -1,12 +1,15 @@
 """One thread that writes files while training goes on, in the order in which it was asked."""
 
-import concurrent.futures.thread  # noqa: F401  Its exit hook must be older than ours; see `_start`.
+import contextlib
+import importlib
 import os
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # the command line starts sooner without it
+    from concurrent.futures import Future
 
 _tasks: "queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] | None" = None
 _last: "Future[Any] | None" = None
@@ -14,6 +17,8 @@ _last: "Future[Any] | None" = None
 
 def submit(work: Callable[[], Any]) -> "Future[Any]":
     """Has `work` done after all earlier work. The interpreter does not exit before that."""
+    from concurrent.futures import Future
+
     global _tasks, _last
     _tasks, _last = _tasks or _start(), Future()
     _tasks.put((_last, work))
@@ -23,7 +28,8 @@ def submit(work: Callable[[], Any]) -> "Future[Any]":
 def finish(timeout: float | None = None) -> None:
     """Waits for all work so far. Its errors stay with its futures."""
     if _last is not None:
-        wait([_last], timeout)
+        with contextlib.suppress(TimeoutError):
+            _last.exception(timeout)
 
 
 def _start() -> "queue.SimpleQueue[Any]":
@@ -34,7 +40,9 @@ def _start() -> "queue.SimpleQueue[Any]":
             _run(*tasks.get())
 
     threading.Thread(target=serve, name="kerasperf-writer", daemon=True).start()
-    # `atexit` is too late: thread pools are closed by then, and drivers resolve names in one.
+    # Drivers resolve names in a thread pool. Pools close before `atexit`, in a hook that is added
+    # on import, and a later hook runs earlier.
+    importlib.import_module("concurrent.futures.thread")
     threading._register_atexit(finish)  # type: ignore[attr-defined]
     return tasks
 

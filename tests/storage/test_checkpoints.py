@@ -87,7 +87,7 @@ def test_a_stopped_fit_goes_on_past_a_damaged_checkpoint(store, left_alone, caps
 
 @pytest.mark.parametrize("megabytes", [1, pytest.param(120, marks=pytest.mark.slow)])  # in parts
 def test_a_kill_during_an_upload_loses_nothing_and_frees_the_folder(store, link, megabytes):
-    link.stall_at = b"epoch-0002.npz" + b"?uploadId" * (megabytes > 100)
+    link.stall_at = b"epoch-0002.npz" + b"?partNumber=2" * (megabytes > 100)
     with writing(store.url, megabytes) as process:
         assert link.has_stalled.wait(100)
         process.send_signal(signal.SIGKILL)

@@ -7,7 +7,6 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kerasperf.runtime.errors import InputError, StorageError, check_choice
@@ -49,6 +48,8 @@ def local_copy(path: paths.PathLike) -> Iterator[Path]:
 
 def cached_all(files: Sequence[str]) -> list[str]:
     """For each file, what to open: its copy in the cache if it is a URL that has room there."""
+    from concurrent.futures import ThreadPoolExecutor  # the command line starts sooner without it
+
     urls = list(dict.fromkeys(filter(paths.is_url, files)))
     if not urls:
         return list(files)
