@@ -48,6 +48,8 @@ def pointed_at(port, secret=SECRET):
     import s3fs
 
     own = {"endpoint_url": f"http://{HOST}:{port}", "key": KEY, "secret": secret}
+    if fsspec.config.conf.get("s3", {}).get("key") != KEY:
+        fsspec.config.conf["s3"] = own  # for good: a pipeline that reads ahead may outlast a test
     with (
         mock.patch.dict(os.environ, variables_for(port, secret)),
         mock.patch.dict(fsspec.config.conf, s3=own),
