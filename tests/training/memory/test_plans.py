@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from backends import ON_JAX, own_step, tensorflow_only
+from backends import ON_JAX, own_step
 from keras import layers, ops
 from stopped_fits import At, Crash
 from toy import assert_same_weights, fit, seeded
@@ -24,7 +24,8 @@ import kerasperf as kp
 from kerasperf.runtime import memory
 from kerasperf.training.memory.planner import plan_of
 
-pytestmark = [pytest.mark.backends, pytest.mark.integration]
+pytestmark = pytest.mark.integration
+on_both = pytest.mark.backends
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +62,8 @@ class Noisy(layers.Layer):
         return self.dropout(self.norm(inputs, training=training), training=training)
 
 
-@pytest.mark.parametrize("xla", [pytest.param(False, marks=tensorflow_only), True])
+@on_both
+@pytest.mark.parametrize("xla", [ON_JAX, pytest.param(True, marks=pytest.mark.slow)])
 def test_recomputing_keeps_masks_statistics_and_added_losses(xla, capsys):
     batches = [sequences(8, 128, seed) for seed in range(2)]
 
@@ -100,6 +102,7 @@ def test_a_subclassed_model_with_its_own_step_is_recomputed_and_never_split():
     assert_same_weights(ours, plain)
 
 
+@on_both
 def test_a_longer_batch_gets_a_new_plan_and_its_pieces_add_up(tmp_path):
     shapes = [(7, 16), (7, 24), (7, 768), (2, 16)]  # the last has fewer rows than pieces
     batches = [sequences(*shape, seed) for seed, shape in enumerate(shapes)]
@@ -115,6 +118,7 @@ def test_a_longer_batch_gets_a_new_plan_and_its_pieces_add_up(tmp_path):
     assert int(model.optimizer.iterations) == 5
 
 
+@on_both
 def test_a_step_that_fits_is_traced_once_and_left_alone(capsys):
     calls = []
     counting = layers.Lambda(lambda x: calls.append(1) or x, mask=lambda _, mask: mask)
@@ -191,6 +195,7 @@ class Summing(keras.Sequential):
         return 1e-4 * ops.sum(ops.square(y - y_pred))
 
 
+@on_both
 @pytest.mark.parametrize("kind", [keras.Sequential, Summing])
 def test_the_logs_of_training_and_validation_are_those_of_whole_batches(kind):
     def root_error(y, predicted):
@@ -210,7 +215,6 @@ def test_the_logs_of_training_and_validation_are_those_of_whole_batches(kind):
     assert found == {key: pytest.approx(value, rel=1e-4) for key, value in wanted.items()}
 
 
-@tensorflow_only
 def test_convolutions_with_a_bias_are_recomputed():
     def make():
         convolutions = [layers.Conv2D(8, 3, padding="same", activation="relu") for _ in range(12)]
@@ -223,6 +227,7 @@ def test_convolutions_with_a_bias_are_recomputed():
     assert plan_of(model)["recomputed_blocks"] > 0 and plan_of(model)["micro_batches"] == 1
 
 
+@on_both
 def test_when_nothing_fits_the_error_gives_the_bytes():
     model = keras.Sequential([keras.Input((512,)), layers.Dense(512, use_bias=False)])
     kp.compile(model, "adam", "mse", memory_budget="2MiB")
@@ -234,7 +239,6 @@ def test_when_nothing_fits_the_error_gives_the_bytes():
         kp.compile(model, "adam", "mse", memory_budget="2GiB", run_eagerly=True)
 
 
-@tensorflow_only
 def test_a_trace_for_any_length_is_estimated_as_one_for_that_length():
     import tensorflow as tf
 
