@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from kerasperf import backend
-from kerasperf.backend.adapter import Adapter
+from kerasperf.backend.adapter import Adapter, replaced
 from kerasperf.backend.interface.steps import Logs
 from kerasperf.callbacks.checkpoint import state
 from kerasperf.callbacks.checkpoint.data_order import DataOrder, before_reading, stored_order
@@ -175,6 +175,7 @@ class Checkpoint(keras.callbacks.Callback):
                 self._loop.check_endless()
             from_first(lambda: stack.enter_context(claimed(folder)))
             self._writer, self._paths = Writer(self._files, self._keep), KnownPaths(self._trained)
+            stack.enter_context(replaced(Adapter.of(self._trained), is_copied=job.rank() == 0))
             stack.callback(self._paths.forget)
             self._order = None
             if stored := from_first(lambda: self._files.newest(set_aside=True)):

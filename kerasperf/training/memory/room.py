@@ -7,8 +7,10 @@ from typing import NamedTuple
 import keras
 
 from kerasperf import backend
+from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.distribute import job
+from kerasperf.optimizers.distributed import DistributedOptimizer, driver_of
 from kerasperf.optimizers.held import optimizers_of
 from kerasperf.runtime import allocator, memory
 
@@ -34,12 +36,20 @@ def measure(model: keras.Model, budget: memory.Budget, *, exactly: bool) -> Room
     if exactly:
         allocator.give_back()
     if backend.setup.current_device().is_gpu:
-        used, limit = backend.memory.gpu_bytes() or (0, math.inf)
+        (used, limit), to_come = backend.memory.gpu_bytes() or (0, math.inf), 0
     else:
         used = memory.host_bytes(with_files=budget != "auto") - backend.memory.pooled_host_bytes()
+        to_come = _copy_of(model) if Adapter.of(model).is_copied else 0
         limit = memory.host_limit(job.engine().local_size if job.has_peers() else 1)
-    others = max(used - weights_of(model) - state_of(model), 0)
+    others = max(used - weights_of(model) - state_of(model), 0) + to_come
     return Room(budget if isinstance(budget, int) else limit, others)
+
+
+def _copy_of(model: keras.Model) -> int:
+    """What a checkpoint is written from. It has the shards of all workers."""
+    ours = (one for one in optimizers_of(model) if isinstance(one, DistributedOptimizer))
+    parts = job.size() if any(driver_of(one).is_sharded for one in ours) else 1
+    return weights_of(model) + parts * state_of(model)
 
 
 def weights_of(model: keras.Model) -> int:

@@ -228,12 +228,13 @@ def test_convolutions_with_a_bias_are_recomputed():
 
 
 @on_both
-def test_when_nothing_fits_the_error_gives_the_bytes():
+def test_when_nothing_fits_the_error_gives_the_bytes(tmp_path):
     model = keras.Sequential([keras.Input((512,)), layers.Dense(512, use_bias=False)])
     kp.compile(model, "adam", "mse", memory_budget="2MiB")
     wanted = r"budget of 2 MiB: weights 1 MiB, optimizer state 2 MiB, activations and gradients \d"
-    with pytest.raises(kp.InputError, match=wanted):
-        trained(model, [(np.ones((4, 512), "f4"),) * 2])
+    with pytest.raises(kp.InputError, match=wanted + ".* the program and its data 3 MiB"):
+        saving = [kp.callbacks.Checkpoint(tmp_path)]  # which copies the weights and that state
+        trained(model, [(np.ones((4, 512), "f4"),) * 2], callbacks=saving)
     assert int(model.optimizer.iterations) == 0
     with pytest.raises(kp.InputError, match="needs a traced step"):
         kp.compile(model, "adam", "mse", memory_budget="2GiB", run_eagerly=True)
