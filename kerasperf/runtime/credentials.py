@@ -9,7 +9,8 @@ _HIDDEN = "***"
 # A password may have a slash in it, which a port has only at its end. Before an @ with no colon
 # stands a token, except in the schemes that name a user or a container there.
 _LOGIN = re.compile(
-    r"(?<=://)[^\s/:@\[]*:(?!\d+/)[^\s@]*(?=@)"
+    r"(?<=://)[^\s/:\[]*:(?!\d+/)\S*(?=@)"
+    r"|(?:(?<=s3://)|(?<=s3a://)|(?<=gs://))[^\s/:]*:\S*(?=@)"  # these have no port
     r"|(?:(?<=https://)|(?<=http://)|(?<=s3://)|(?<=gs://))[^\s/@]+(?=@)",
     re.IGNORECASE,
 )

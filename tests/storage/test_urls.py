@@ -28,6 +28,7 @@ SECRET = "hunter2/hunter2"
         ("memory://bucket/run/", Url("memory://bucket/run")),
         ("MEMORY://bucket/Run", Url("memory://bucket/Run")),
         ("memory://bucket/me@2x/why?", Url("memory://bucket/me@2x/why?")),
+        (" memory://bucket/run", Url("memory://bucket/run")),
         ("file:///data/run", Path("/data/run")),
         ("~/run", Path.home() / "run"),
         ("/data/s3://run", Path("/data/s3:/run")),
@@ -42,6 +43,10 @@ def test_a_url_is_told_from_a_local_name(given, meant):
     ("given", "cure"),
     [
         (Path("memory://bucket/run"), "Give it as text: memory://bucket/run"),
+        (Path("memory://bucket/run").absolute(), "Give it as text: memory://bucket/run"),
+        (Path("OSS://bucket/run"), "Give it as text: OSS://bucket/run"),
+        ("memory://me@x.com:hunter2@hunter2@bucket/run", "a URL may have no"),
+        ("gs://key:7/hunter2@bucket/run", "a URL may have no"),
         ("nowhere://bucket/run", "fsspec knows no nowhere://"),
         ("memory://", "names no bucket"),
         ("simplecache::memory://bucket/run", "cannot be chained"),

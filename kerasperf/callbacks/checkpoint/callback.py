@@ -35,9 +35,9 @@ from kerasperf.callbacks.checkpoint.timing import TIME_IS_UP, Timing
 from kerasperf.callbacks.checkpoint.writer import Writer
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
-from kerasperf.runtime.errors import InputError, check_choice, check_count
+from kerasperf.runtime.errors import InputError, StorageError, check_choice, check_count
 from kerasperf.runtime.notices import notice
-from kerasperf.runtime.storage.paths import Location, PathLike, location
+from kerasperf.runtime.storage.paths import Location, PathLike, is_url, location
 
 # What each folder's `fit` holds. One that raised between epochs is closed by the next.
 _held: dict[Location, contextlib.ExitStack] = {}
@@ -50,7 +50,7 @@ class Checkpoint(keras.callbacks.Callback):
     the data, and the state of Keras's callbacks and of any with `get_state` and `set_state`.
     SIGTERM or Ctrl-C saves after the running step, and then exits. In a job, give every rank one;
     only rank 0 needs the folder. A step waits only for a copy of the state, which is then written
-    in the background; `fit` does not end before that is stored.
+    in the background; `fit` does not end before that write does.
 
         model.fit(dataset, epochs=90, callbacks=[kp.callbacks.Checkpoint("checkpoints")])
 
@@ -117,7 +117,10 @@ class Checkpoint(keras.callbacks.Callback):
         self._close()
         self._trained = self.model  # on JAX, reading `self.model` in an epoch copies all state
         self._loop = FitLoop(self._trained)
-        first = keras.callbacks.LambdaCallback(on_epoch_end=self._complete_logs)
+        first = keras.callbacks.LambdaCallback(
+            on_epoch_end=self._complete_logs,
+            on_train_end=lambda _: self._writer.close(),  # other callbacks may copy the folder
+        )
         self._loop.surround(first, self, then=self._begin)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
@@ -131,7 +134,9 @@ class Checkpoint(keras.callbacks.Callback):
         self._position = dataclasses.replace(self._position, epoch=epoch + 1, batch=0)
         self._logs, self._mid_epoch = {}, []
         # Without kp.compile, each rank has its own logs.
-        value = from_first(lambda: float(logs.get(self._monitor, math.nan)))
+        value, self._best = from_first(
+            lambda: (float(logs.get(self._monitor, math.nan)), self._writer.best_of(self._best))
+        )
         best = self._best.get(self._monitor, self._sign * math.inf)
         is_best = self._sign * value < self._sign * best
         if is_best:
@@ -141,10 +146,15 @@ class Checkpoint(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         try:
-            from_first(self._writer.finish)  # no rank exits while rank 0 writes
+            is_stored = from_first(self._writer.finish)  # no rank exits while rank 0 writes
         finally:
             self._close()
         self._timing.pass_signal_on()
+        if not is_stored and is_url(self._files.folder):  # the machine may now be taken away
+            raise StorageError(
+                f"The last checkpoint is not stored in {self._files.folder}. Run the same command "
+                "again to go on from the one before."
+            )
 
     def _after_step(self, batch: int, logs: Logs) -> None:
         was = self._position
@@ -225,6 +235,7 @@ class Checkpoint(keras.callbacks.Callback):
         require_same_run(folder, stored["settings"], self._all_settings())
         self._position = now = was.moved_to(job.size(), self.params["steps"])
         self._best, self._logs = stored["best"], stored["logs"]
+        self._writer.stored_best = self._best
         arrays = read_arrays(self._files, stored)
         if is_finished := stored["stopped_early"] or now.epoch >= self.params["epochs"]:
             notice(f"training ended at step {now.step}; restoring it from {folder}.")

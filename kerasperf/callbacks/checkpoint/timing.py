@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import poll
 from kerasperf.distribute.launch.supervisor import stop_signals
+from kerasperf.runtime import background
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 
@@ -75,6 +76,8 @@ class Timing:
             if not is_training(frame) or (self._signal and number == signal.SIGINT):
                 self._signal = number
                 self.release_signals()
+                if number != signal.SIGINT:  # after which Python itself waits
+                    background.finish()
                 self.pass_signal_on()
             elif not self._signal:
                 self._signal = number

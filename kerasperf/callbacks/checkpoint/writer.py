@@ -25,6 +25,7 @@ class Writer:
         self._copies: dict[str, np.ndarray] = {}  # used again, since new memory is slow to touch
         self._write: concurrent.futures.Future[bool] | None = None
         self._began = 0.0
+        self.stored_best: dict[str, float] = {}  # of the best checkpoint that has been written
 
     def start(self, manifest: Manifest, arrays: Mapping[str, np.ndarray], *, is_best: bool) -> None:
         """Returns once the arguments are copied, and so may change."""
@@ -33,7 +34,7 @@ class Writer:
         text = json.dumps(manifest)
 
         def write() -> bool:
-            stored = json.loads(text)
+            stored = json.loads(text) | ({} if is_best else {"best": self.stored_best})
             try:
                 self._files.write(stored, copies, is_best=is_best, keep=self._keep)
             except (OSError, StorageError) as error:
@@ -43,6 +44,7 @@ class Writer:
                     f"{cause}. The earlier checkpoints are kept."
                 )
                 return False
+            self.stored_best = stored["best"]
             return True
 
         self._began, self._write = time.monotonic(), background.submit(write)
@@ -50,6 +52,10 @@ class Writer:
     def finish(self) -> bool:
         """Waits for the latest write, and returns whether it was stored. Raises any other error."""
         return self._write is None or self._write.result()
+
+    def best_of(self, latest: dict[str, float]) -> dict[str, float]:
+        """The score to beat: `latest`, unless its checkpoint has failed to be written."""
+        return self.stored_best if self._write is not None and self._write.done() else latest
 
     def is_behind(self) -> bool:
         """Whether the latest write is still going on at `SLOW_SECONDS`. It waits until then."""

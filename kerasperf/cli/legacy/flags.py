@@ -271,8 +271,9 @@ def _from_nvidia(new: Translation) -> None:
     elif new["weight_init"] == "fan_out" and new.command == "train":
         new.notices.append("kernels start as with --weight_init=fan_in, not the script's default.")
     new.flags["forward_only"] = mode == "inference_benchmark" or None
-    log = location(new["results_dir"] or ".", new["log_filename"])
-    log = location(new["log_filename"]) if is_url(new["log_filename"]) else log
+    name = new["log_filename"]
+    is_whole = is_url(name) or os.path.isabs(name)
+    log = location(name) if is_whole else location(new["results_dir"] or ".", name)
     new.lines = legacy_lines.NvidiaLines(_display(new, decay), mode, log)
 
 

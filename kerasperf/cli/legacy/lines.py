@@ -159,8 +159,10 @@ class NvidiaLines(Lines):
             return
         path = self._mirror.local / self._path.name if self._mirror else Path(str(self._path))
         try:
-            if self._is_new:
+            if self._is_new and self._mirror:
                 check_writable(self._path.parent)
+            elif self._is_new:
+                path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("w" if self._is_new else "a") as file:
                 file.write(text)
         except OSError as error:

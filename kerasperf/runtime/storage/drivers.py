@@ -27,7 +27,7 @@ _ANSWERS = (
 )
 _FINAL_CODES = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 # The drivers share no base class for these.
-_FINAL_NAMES = ("Credential", "Authentication", "Validation", "ProfileNotFound", "SSL")
+_FINAL_NAMES = ("Credential", "Authentication", "Validation", "ProfileNotFound", "Cert")
 
 
 class Refusal(OSError, InputError):

@@ -1,6 +1,7 @@
 """Logs for a store that cannot append: they grow in a local folder, and are sent whole."""
 
 import contextlib
+import functools
 import shutil
 import tempfile
 import weakref
@@ -30,25 +31,29 @@ class Mirror:
         self._sent, self._is_queued = self._marks(), False
 
     def send(self) -> None:
-        """Has the files that changed sent in the background, before any later checkpoint."""
+        """Has the files that changed sent in the background, before any later checkpoint.
+
+        It does not wait for a store that is away, which would hold that checkpoint up.
+        """
         if not self._is_queued:
             self._is_queued = True
-            background.submit(self._send)
+            background.submit(functools.partial(self._send, patient=False))
 
     def finish(self) -> None:
-        self.send()
+        background.submit(functools.partial(self._send, patient=True))
         background.finish()
 
     def _marks(self) -> dict[Path, tuple[int, int]]:
         found = {path: path.stat() for path in self.local.rglob("*") if path.is_file()}
         return {path: (status.st_size, status.st_mtime_ns) for path, status in found.items()}
 
-    def _send(self) -> None:
+    def _send(self, *, patient: bool) -> None:
         self._is_queued = False
         try:
             for path, mark in self._marks().items():
                 if self._sent.get(path) != mark:
-                    (self._url / str(path.relative_to(self.local))).write_bytes(path.read_bytes())
+                    target = self._url / str(path.relative_to(self.local))
+                    target.write_bytes(path.read_bytes(), patient=patient)
                     self._sent[path] = mark
         except (InputError, OSError, StorageError) as error:
             notice(f"the logs in {self._url} are not up to date: {error}", every_rank=True)

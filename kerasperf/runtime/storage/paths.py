@@ -15,10 +15,14 @@ from kerasperf.runtime.storage.url import Status, Url
 Location: TypeAlias = Path | Url
 PathLike: TypeAlias = str | os.PathLike[str] | Url
 
-_URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9_+.-]+://")
 _CHAIN = re.compile(r"\w+::|.*::\w+://")
 # What `pathlib` leaves of a URL.
-_FOLDED = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|hf|https?|sftp|memory):/(?!/)")
+_FOLDED = re.compile(
+    r"(?:^|(?<=/))(s3a?|gs|gcs|az|abfss?|adl|oci|oss|dbfs|lakefs|(?:web)?hdfs|hf|https?|s?ftp|ssh"
+    r"|smb|webdav|file|memory):/(?!/)",
+    re.IGNORECASE,
+)
 _LOCAL = re.compile(r"(?:file|local)://(?:localhost(?=/))?", re.IGNORECASE)
 
 
@@ -30,9 +34,12 @@ def checked(path: PathLike) -> str:
     """What a user gave, as a local name with `~` expanded, or as a URL that can be opened."""
     if getattr(path, "storage_options", None):  # universal-pathlib's
         raise InputError("Give a URL as text, and its options in fsspec's configuration.")
-    text = str(path) if isinstance(path, Url) or hasattr(path, "protocol") else os.fsdecode(path)
-    if folded := _FOLDED.match(text):
-        meant = without_logins(text.replace(":/", "://", 1))
+    is_named = hasattr(path, "protocol") or is_url(str(path).lstrip())
+    text = str(path).lstrip() if isinstance(path, Url) or is_named else os.fsdecode(path)
+    folded = None if is_url(text) else _FOLDED.search(text)
+    # Below a folder, as `absolute` puts it, it may be one that exists.
+    if folded and not (folded.start() and os.path.isdir(text[: folded.end()])):
+        meant = without_logins(text[folded.start() :].replace(":/", "://", 1))
         raise InputError(
             f"{folded[0]}... is a URL that has lost a slash, as it does in a `pathlib.Path`. "
             f"Give it as text: {meant}"

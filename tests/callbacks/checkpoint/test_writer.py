@@ -14,6 +14,7 @@ from kerasperf.callbacks.checkpoint import writer
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles
 from kerasperf.callbacks.checkpoint.paths import KnownPaths, variables_of
 from kerasperf.runtime import background
+from kerasperf.runtime.errors import StorageError
 
 pytestmark = [pytest.mark.backends, pytest.mark.integration]
 
@@ -25,7 +26,7 @@ from kerasperf.distribute.cluster.watchdog import end_process
 
 write_array = np.lib.format.write_array
 np.lib.format.write_array = lambda *a, **k: (time.sleep(0.5), write_array(*a, **k))
-manifest = {"position": {"step": 1, "epoch": 0}, "arrays": {"a": None}}
+manifest = {"best": {}, "position": {"step": 1, "epoch": 0}, "arrays": {"a": None}}
 folder = files.CheckpointFiles(pathlib.Path(sys.argv[1]))
 writer.Writer(folder, 1).start(manifest, {"a": np.ones(3)}, is_best=False)
 """
@@ -85,6 +86,33 @@ def test_a_fit_that_raises_waits_for_its_write(tmp_path, disk):
     with pytest.raises(Crash):
         fit(plain_model(), callbacks=[kp.callbacks.Checkpoint(tmp_path, 2), later, At(1, 3)])
     assert names(tmp_path) == ["step-00000002-epoch-0000"]
+
+
+def test_other_callbacks_find_the_last_checkpoint_as_training_ends(tmp_path, disk):
+    found, later = [], At(1, 6, threading.Timer(0.3, disk.set).start)
+    lister = keras.callbacks.LambdaCallback(on_train_end=lambda _: found.extend(names(tmp_path)))
+    fit(plain_model(), callbacks=[kp.callbacks.Checkpoint(tmp_path), later, lister])
+    assert found == ["step-00000006-epoch-0001"]
+
+
+def test_a_best_that_was_not_written_is_no_score_to_beat(monkeypatch):
+    write = CheckpointFiles.write
+
+    def failing(files, manifest, *arguments, **options):
+        if manifest["position"]["epoch"] in (2, 4):
+            raise OSError("no room")
+        write(files, manifest, *arguments, **options)
+
+    def score(epoch, logs):
+        background.finish()
+        logs["score"] = [3.0, 1.0, 2.0, 2.5][epoch]
+
+    monkeypatch.setattr(CheckpointFiles, "write", failing)
+    checkpoint = kp.callbacks.Checkpoint("memory://writer/best", monitor="score")
+    scorer = keras.callbacks.LambdaCallback(on_epoch_end=score)
+    with pytest.raises(StorageError, match="last checkpoint is not stored"):
+        fit(plain_model(), epochs=4, callbacks=[checkpoint, scorer])
+    assert checkpoint._files.newest(best=True)["best"] == {"score": 2.0}
 
 
 @pytest.mark.parametrize("ending", ["raise RuntimeError", "end_process('a rank is lost')"])

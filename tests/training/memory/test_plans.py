@@ -23,6 +23,7 @@ from training.memory.small_budgets import (
 import kerasperf as kp
 from kerasperf.runtime import memory
 from kerasperf.training.memory.planner import plan_of
+from kerasperf.training.memory.search import Search
 
 pytestmark = pytest.mark.integration
 on_both = pytest.mark.backends
@@ -32,6 +33,15 @@ on_both = pytest.mark.backends
 def _small_budgets():
     with counting_only_the_model():
         yield
+
+
+@pytest.fixture
+def _just_short(monkeypatch):
+    """Leaves a step 85% of what it first needs, which under XLA depends on the CPU."""
+    rooms = {}
+    monkeypatch.setattr(
+        Search, "_free", lambda search, need: rooms.setdefault(search, 0.85 * need.bytes())
+    )
 
 
 def same_as_stock(make, batches, budget, atol=1e-6, **options):
@@ -63,6 +73,7 @@ class Noisy(layers.Layer):
 
 
 @on_both
+@pytest.mark.usefixtures("_just_short")
 @pytest.mark.parametrize("xla", [ON_JAX, pytest.param(True, marks=pytest.mark.slow)])
 def test_recomputing_keeps_masks_statistics_and_added_losses(xla, capsys):
     batches = [sequences(8, 128, seed) for seed in range(2)]
@@ -72,7 +83,7 @@ def test_recomputing_keeps_masks_statistics_and_added_losses(xla, capsys):
         model.compile = lambda *a, run=model.compile, **o: run(*a, **{**o, "jit_compile": xla})
         return model
 
-    plan = plan_of(same_as_stock(make, batches, int(2.7 * MIB), 1e-5))
+    plan = plan_of(same_as_stock(make, batches, 64 * MIB, 1e-5))
     assert plan["recomputed_blocks"] > 0 and plan["micro_batches"] == 1
     assert capsys.readouterr().err.count("MiB, the step recomputes") == 1
 
