@@ -36,7 +36,7 @@ ENGINES = ("tensorflow", "gloo", "mpi", "jax")
 RESUMING = [(engine, 2) for engine in ENGINES]
 EVERY = [(engine, workers) for engine in ENGINES for workers in (2, 3)]
 SOME = [("tensorflow", 2), ("gloo", 3), ("jax", 2), ("jax", 3)]
-SLOW = [("gloo", 3), ("mpi", 3), ("jax", 3)]
+SLOW = [("mpi", 2), *((engine, 3) for engine in ENGINES)]
 TRANSLATION = [
     (("tensorflow", 2), "uneven_tokens_dense"),
     (("gloo", 2), "uneven_tokens_gather"),

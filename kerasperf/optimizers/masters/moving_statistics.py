@@ -18,7 +18,7 @@ from kerasperf.runtime.precision import NARROW
 
 def build_statistics_wide() -> None:
     """For the layers that are built from now on, so that nothing loaded into them is rounded."""
-    wrap_class(BatchNormalization, "add_weight", _add_weight)
+    wrap_class(keras.Layer, "add_weight", _add_weight)  # where `kp.accelerate` replaces it
     wrap_class(Normalization, "__init__", _in_float32)
 
 
@@ -44,6 +44,7 @@ def _in_float32(run: Callable[..., None], layer: Normalization, *given: Any, **n
 
 def _add_weight(run: Callable[..., Any], layer: keras.Layer, *given: Any, **named: Any) -> Any:
     is_statistic = named.get("trainable") is False and named.get("autocast") is False
+    is_statistic = is_statistic and isinstance(layer, BatchNormalization)
     if is_statistic and layer.variable_dtype in NARROW and len(given) < 3:
         named["dtype"] = named.get("dtype") or "float32"
     return run(layer, *given, **named)

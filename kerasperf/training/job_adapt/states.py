@@ -1,5 +1,6 @@
 """Makes what preprocessing layers hold the same on all workers. Most of it is no weight."""
 
+import gc
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -74,6 +75,8 @@ def share_states(model: keras.Model) -> None:
     same words in another order. It is not if each has learnt from other data.
     """
     found = [layer for layer in layers_of(model) if isinstance(layer, KINDS)]
+    if _adapted_alone:
+        gc.collect()  # one that the program has dropped is no reason to refuse
     alone = [[kind_of(layer), _state_of(layer).exact] for layer in _adapted_alone]
     own = [list(map(kind_of, found)), list(map(_state_of, found)), alone]
     kinds, states, all_alone = zip(*job.engine().gather_objects(own, _NAME), strict=True)
