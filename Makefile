@@ -3,6 +3,7 @@ BIN := .venv/bin
 ADDONS_PYTHON ?= python3.11
 ADDONS_CASES ?= 110
 ADDONS_SEED ?= 1
+TOYS ?= --models=resnet50,ResNet50
 
 .PHONY: demo check gpu-check test test-all test-addons test-jax test-wheel test-git lint
 
@@ -21,6 +22,7 @@ test: lint
 	$(BIN)/python -m compileall -q kerasperf
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
+test-all: TOYS :=
 test-all: test test-addons test-jax test-wheel test-git
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
@@ -35,7 +37,7 @@ test-jax: .venv-jax/.installed
 	PYTHONPATH="$(CURDIR)" KERAS_BACKEND=jax .venv-jax/bin/python -m pytest -q -n 2 --dist loadfile \
 		-m "backends and not slow" --ignore=tests/contract
 	$(MAKE) gpu-check PYTHON=.venv-jax/bin/python \
-		ARGS="--precision=mixed_float16 --output=build/gpu-check.json"
+		ARGS="--precision=mixed_float16 $(TOYS) --output=build/gpu-check.json"
 
 # Each installs into a new environment, with the oldest TensorFlow and Keras that we support.
 test-wheel:

@@ -37,6 +37,8 @@ CASES = {
     "kerasperf tensorflow": ["killed"],
     "kerasperf gloo": ["bad_input", "frozen"],
 }
+# Horovod's two kinds share a watchdog, so each of these faults runs on the other kind anyway.
+SLOW = {"TF_CONFIG gloo": ["leaves", "stuck"], "mpirun mpi": ["frozen", "pauses"]}
 
 
 @dataclasses.dataclass
@@ -48,7 +50,10 @@ class Outcome:
 
 def ways(*cases):
     return [
-        pytest.param(f"{way} {case}", marks=jobs.needs(way.split()[1]))
+        pytest.param(
+            f"{way} {case}",
+            marks=[jobs.needs(way.split()[1]), *[pytest.mark.slow] * (case in SLOW.get(way, ()))],
+        )
         for way, own in CASES.items()
         for case in cases
         if case in own
