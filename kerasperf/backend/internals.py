@@ -14,6 +14,7 @@ from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from kerasperf.backend.interface.tensors import Tensor, Variable
+from kerasperf.runtime.precision import NARROW
 
 # The method of a model through which each loss that a layer has added goes into the total.
 ADDS_UP_LOSS = "_aggregate_additional_loss"
@@ -88,7 +89,7 @@ def compute_in_float32(layer: keras.Layer) -> Callable[[], None]:
     changes: list[tuple[object, str, Any]] = [(layer, "_dtype_policy", policy)]
     # A Sequential that has made its own input has given that its first layer's type.
     for tensor in getattr(layer, "inputs", ()) if isinstance(layer, keras.Model) else ():
-        if getattr(tensor, "dtype", None) in ("float16", "bfloat16"):
+        if getattr(tensor, "dtype", None) in NARROW:
             owners = tensor, tensor._keras_history.operation
             changes += [(owner, "_dtype", "float32") for owner in owners]
     earlier = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]

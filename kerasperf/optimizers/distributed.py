@@ -14,6 +14,7 @@ from kerasperf.distribute.exchange.exchange import COMPRESSIONS, ROUTES
 from kerasperf.distribute.replicas import name_of
 from kerasperf.optimizers.batch.step import Step, is_probing
 from kerasperf.optimizers.binding import computes_in_float16, step_of
+from kerasperf.optimizers.held import optimizers_of
 from kerasperf.optimizers.inner import plain, settings_with
 from kerasperf.optimizers.masters.averages import rounding_averages
 from kerasperf.optimizers.masters.masters import float32_slots
@@ -299,6 +300,11 @@ compile_config.install(DistributedOptimizer, DistributedOptimizer._stock_scale)
 def driver_of(optimizer: DistributedOptimizer) -> Driver:
     """The optimizer's inner workings, for the rest of this package."""
     return optimizer._driver
+
+
+def distributed_in(model: keras.Model) -> list[DistributedOptimizer]:
+    """Those that the model holds, as a GAN does two."""
+    return [one for one in optimizers_of(model) if isinstance(one, DistributedOptimizer)]
 
 
 def counters_of(optimizer: DistributedOptimizer) -> tuple[State, bool]:

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import keras
 from jax.extend import core
 
-from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.measuring import Product
 from kerasperf.backend.interface.steps import Batch, Step
 from kerasperf.backend.jax import products, staging
 from kerasperf.backend.jax.batches import batches_in
-from kerasperf.backend.jax.steps import State
+from kerasperf.backend.jax.steps import state_of
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 
@@ -53,12 +52,6 @@ class CompiledStep:
         if isinstance(self._step, jax.stages.Wrapped):
             return self._step.trace(state_of(self._model), batch).jaxpr
         return getattr(self._step, "traces", {}).get(staging.signature_of((batch,)))
-
-
-def state_of(model: keras.Model) -> State:
-    """What the next training step would be given."""
-    parts = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
-    return tuple(map(Adapter.of(model).read, (*parts, model.metrics_variables)))
 
 
 def step_of(model: keras.Model) -> Step | None:

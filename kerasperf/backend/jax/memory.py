@@ -14,9 +14,9 @@ from kerasperf.backend.dataflow import Dataflow, Node
 from kerasperf.backend.interface.memory import Need, Sizes
 from kerasperf.backend.interface.steps import Batch, Logs, Step
 from kerasperf.backend.jax import staging
-from kerasperf.backend.jax.compiled_step import state_of, step_of
+from kerasperf.backend.jax.compiled_step import step_of
 from kerasperf.backend.jax.staging import variables_among
-from kerasperf.backend.jax.steps import State
+from kerasperf.backend.jax.steps import State, state_of
 
 _VIEWS = ("reshape", "squeeze", "stop_gradient", "name")
 _LARGE_FUNCTION = 100  # equations: such a function may hold both a forward and a backward pass

@@ -329,15 +329,17 @@ def staged(
         donated += [place < given for place in range(len(traced.jaxpr.invars))]
         return Program(traced.jaxpr, donated), constants, jax.tree.structure(shapes)
 
-    def prepared(*arguments: Tree) -> tuple[core.ClosedJaxpr, Program]:
+    def key_of_program(arguments: tuple[Tree, ...]) -> Hashable:
         if (key := signature_of(arguments[donates_first:])) not in programs:
             programs[key] = prepare(arguments)
+        return key
+
+    def prepared(*arguments: Tree) -> tuple[core.ClosedJaxpr, Program]:
+        key = key_of_program(arguments)
         return traces[key], programs[key][0]
 
     def call(*arguments: Tree) -> Tree:
-        if (key := signature_of(arguments[donates_first:])) not in programs:
-            programs[key] = prepare(arguments)
-        program, constants, structure = programs[key]
+        program, constants, structure = programs[key_of_program(arguments)]
         return structure.unflatten(program(*constants, *jax.tree.leaves(arguments)))
 
     vars(call).update(traces=traces, prepared=prepared)

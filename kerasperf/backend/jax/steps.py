@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import keras
 
 from kerasperf.backend import internals
-from kerasperf.backend.adapter import replaced
+from kerasperf.backend.adapter import Adapter, replaced
 from kerasperf.backend.interface.steps import Batch, Hooked, Logs, Shapes, Step, StepWrapper, nested
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.backend.jax import rows, staging
@@ -42,6 +42,11 @@ def _variables_of(model: keras.Model, *, trains: bool) -> tuple[list[Variable], 
     """As Keras lays a step's state out."""
     own = model.trainable_variables, model.non_trainable_variables
     return *own, *([model.optimizer.variables] if trains else []), model.metrics_variables
+
+
+def state_of(model: keras.Model) -> State:
+    """What the next training step would be given."""
+    return tuple(map(Adapter.of(model).read, _variables_of(model, trains=True)))
 
 
 def _trains(state: State) -> bool:

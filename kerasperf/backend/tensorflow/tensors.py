@@ -17,6 +17,7 @@ from kerasperf.backend.tensorflow.fused import (
     fused_momentum as fused_momentum,
     fused_steps as fused_steps,
 )
+from kerasperf.backend.tensorflow.steps import eagerly
 from kerasperf.backend.tensorflow.whole_batch import (
     of_joined_rows as of_joined_rows,
     reduction_of as reduction_of,
@@ -53,13 +54,8 @@ def untraced() -> AbstractContextManager[object]:
 @contextlib.contextmanager
 def without_assigning() -> Iterator[None]:
     """A `tf.function` within it runs in line, or it would keep a trace that assigns nothing."""
-    were_in_line = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        with keras.StatelessScope():
-            yield
-    finally:
-        tf.config.run_functions_eagerly(were_in_line)
+    with eagerly(), keras.StatelessScope():
+        yield
 
 
 def as_written(function: Function) -> Function:

@@ -13,8 +13,7 @@ from kerasperf.backend.dataflow import Dataflow
 from kerasperf.backend.interface.memory import Sizes
 from kerasperf.backend.interface.steps import Batch, Logs, Step
 from kerasperf.optimizers.batch.step import running
-from kerasperf.optimizers.distributed import DistributedOptimizer, driver_of
-from kerasperf.optimizers.held import optimizers_of
+from kerasperf.optimizers.distributed import distributed_in, driver_of
 from kerasperf.optimizers.update.driver import Driver
 from kerasperf.training.memory import blocks, pieces
 
@@ -102,8 +101,7 @@ class Follower:
         return " and ".join(filter(None, [", ".join(means[:-1]), *means[-1:]]))
 
     def _drivers(self) -> list[Driver]:
-        optimizers = optimizers_of(self._model)
-        return [driver_of(one) for one in optimizers if isinstance(one, DistributedOptimizer)]
+        return list(map(driver_of, distributed_in(self._model)))
 
     def _recomputing(self, step: Step) -> Step:
         allowance = self.plan.allowance

@@ -10,7 +10,7 @@ from kerasperf import backend
 from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.distribute import job
-from kerasperf.optimizers.distributed import DistributedOptimizer, driver_of
+from kerasperf.optimizers.distributed import distributed_in, driver_of
 from kerasperf.optimizers.held import optimizers_of
 from kerasperf.runtime import allocator, memory
 
@@ -47,8 +47,7 @@ def measure(model: keras.Model, budget: memory.Budget, *, exactly: bool) -> Room
 
 def _copy_of(model: keras.Model) -> int:
     """What a checkpoint is written from. It has the shards of all workers."""
-    ours = (one for one in optimizers_of(model) if isinstance(one, DistributedOptimizer))
-    parts = job.size() if any(driver_of(one).is_sharded for one in ours) else 1
+    parts = job.size() if any(driver_of(one).is_sharded for one in distributed_in(model)) else 1
     return weights_of(model) + parts * state_of(model)
 
 

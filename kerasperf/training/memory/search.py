@@ -11,8 +11,7 @@ from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.memory import Need, Sizes
 from kerasperf.backend.interface.steps import Batch
 from kerasperf.optimizers.binding import micro_batches_of
-from kerasperf.optimizers.distributed import DistributedOptimizer, counters_of
-from kerasperf.optimizers.held import optimizers_of
+from kerasperf.optimizers.distributed import counters_of, distributed_in
 from kerasperf.optimizers.update.passes import NoRoomError
 from kerasperf.runtime.memory import Budget, describe_bytes
 from kerasperf.training.memory import pieces, room
@@ -84,9 +83,8 @@ class Search:
             return backend.memory.need_of(self._model, piece)
         except NoRoomError as error:
             Adapter.of(self._model).sync()
-            for optimizer in optimizers_of(self._model):
-                if isinstance(optimizer, DistributedOptimizer):
-                    counters_of(optimizer)[0].grow(error.groups)
+            for optimizer in distributed_in(self._model):
+                counters_of(optimizer)[0].grow(error.groups)
         return backend.memory.need_of(self._model, piece)
 
     def _free(self, need: Need) -> float:

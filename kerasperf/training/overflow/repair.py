@@ -15,8 +15,7 @@ from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.distribute import job
-from kerasperf.optimizers.distributed import DistributedOptimizer, counters_of, driver_of
-from kerasperf.optimizers.held import optimizers_of
+from kerasperf.optimizers.distributed import counters_of, distributed_in, driver_of
 from kerasperf.optimizers.update import scalers
 from kerasperf.runtime.errors import NonFiniteGradientsError
 from kerasperf.runtime.notices import notice
@@ -115,7 +114,7 @@ class _Fit:
 
     def __init__(self, model: keras.Model, *, promotes: bool) -> None:
         self._model, self._promotes = model, promotes
-        self._optimizers = [o for o in optimizers_of(model) if isinstance(o, DistributedOptimizer)]
+        self._optimizers = distributed_in(model)
         self._may_run_again = len(self._optimizers) == 1  # another may have applied the batch
         self._micro_batches = max((o.accumulation_steps for o in self._optimizers), default=1)
         states = [counters_of(optimizer)[0] for optimizer in self._optimizers]
