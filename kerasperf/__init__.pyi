@@ -5,7 +5,13 @@ from . import (
     models as models,
     optimizers as optimizers,
 )
-from .distribute.job import alone as alone, local_rank as local_rank, rank as rank, size as size
+from .distribute.job import (
+    alone as alone,
+    local_rank as local_rank,
+    rank as rank,
+    size as size,
+    virtual_size as virtual_size,
+)
 from .distribute.sharding import as_shard as as_shard, shard as shard
 from .models.acceleration import accelerate as accelerate
 from .runtime.errors import (

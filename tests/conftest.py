@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import kerasperf as kp
 from kerasperf import backend
+from kerasperf.distribute import job
 from kerasperf.runtime import notices, settings as runtime_settings
 
 settings.register_profile(
@@ -51,7 +52,8 @@ def _clean_slate():
 def restored_process():
     """Undoes what a test's own `kp.init` does to this process."""
     environment, chosen = dict(os.environ), runtime_settings.current()
-    yield
+    with job.restoring_virtual():
+        yield
     os.environ.clear()
     os.environ.update(environment)
     runtime_settings.set_current(chosen)

@@ -23,6 +23,7 @@ WITH_PROGRAMS = [
     "speech",
     "throughput",
     "timeline",
+    "virtual-workers",
 ]
 SELF_CONTAINED = ["README.md", *(f"docs/{page}.md" for page in WITH_PROGRAMS)]
 

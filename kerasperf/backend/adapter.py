@@ -46,6 +46,7 @@ class Adapter:
         self.rewrite: Callable[[Step], Step] | None = None
         self._compilers: dict[Phase, Callable[[Step], Step]] = {}
         self.test_pieces = 1  # into which a memory plan cuts each batch of an evaluation
+        self.batch_specs: dict[Phase, Any] = dict.fromkeys(PHASES)  # of virtual workers' data
         self.is_copied = False  # whether this process keeps a copy of the state, for checkpoints
         self.kept: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
 

@@ -100,6 +100,10 @@ class Epochs:
         """`steps_per_epoch`, or an evaluation's `steps`."""
         return self._iterator.steps_per_epoch
 
+    @steps.setter
+    def steps(self, count: int | None) -> None:
+        self._iterator.steps_per_epoch = count
+
     @property
     def length(self) -> int | None:
         """The batches in a pass as of now, if Keras knows them."""
@@ -116,6 +120,16 @@ class Epochs:
         name = _HOLDS_DATA_AS.get(type(self._adapter))
         data = name and getattr(self._adapter, name)
         return keras.tree.lists_to_tuples(data) if name == "_inputs" else data
+
+    @property
+    def specs(self) -> Any:
+        """What TensorFlow knows of all its batches."""
+        return getattr(getattr(self._iterator, "_distributed_dataset", None), "element_spec", None)
+
+    def stop_shuffling(self) -> bool:
+        """Leaves a `PyDataset`'s batches in their order. Returns whether they were shuffled."""
+        was, self._adapter.shuffle = self._adapter.shuffle, False
+        return bool(was)
 
     def replace_data(self, data: Any) -> None:
         """With other data of the same kind, whose batches are like the present ones."""
@@ -174,6 +188,10 @@ class Epochs:
         """As the steps are given it."""
         self._iterator._current_iterator = self.spare_pass()
         return self._iterator._current_iterator
+
+    def close_pass(self) -> None:
+        """Ends the open one, and with it the threads that read ahead."""
+        self._iterator._current_iterator = None
 
     def spare_pass(self) -> Iterator[Batch]:
         """One that Keras knows nothing of."""

@@ -71,6 +71,17 @@ def global_seed() -> Variable:
     return global_seed_generator().state
 
 
+@contextlib.contextmanager
+def drawing_from(generator: keras.random.SeedGenerator) -> Iterator[None]:
+    """Within this, it serves this thread's calls of `keras.random` that are given no seed."""
+    earlier = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute("global_seed_generator", generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("global_seed_generator", earlier)
+
+
 def used_global_seed() -> list[Variable]:
     """That variable, if it exists. Making it would draw from Python's generator."""
     generator = global_state.get_global_attribute("global_seed_generator")

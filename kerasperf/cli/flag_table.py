@@ -168,6 +168,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
     },
     "Workers": {
         "workers": Flag(WHOLE, JOBS, "Processes to start on this host."),
+        "virtual_workers": Flag(WHOLE, ("train", "benchmark"), "Train as so many workers, with the same bits on any number of processes up to that."),
         "engine": Flag(Choice(*ENGINES), JOBS, f"One of {', '.join(ENGINES)}. The default is auto."),
         "sparse": Flag(Choice("auto", "dense", "gather"), TRAINS, "How sparse gradients travel: auto (default), dense or gather."),
         "compression": Flag(Choice("float16", none=None), TRAINS, "float16 halves the bytes exchanged; none (default)."),

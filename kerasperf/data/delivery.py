@@ -1,10 +1,11 @@
 """The last stage of every pipeline: keeps batches ready ahead of the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kerasperf.data.tf_data import tf
-from kerasperf.distribute.sharding import as_shard
+from kerasperf.distribute import job
+from kerasperf.distribute.sharding.parts import as_dealt
 from kerasperf.runtime import settings
 
 _BATCHES_AHEAD = 2
@@ -23,4 +24,13 @@ def deliver(
         workers: How many the examples have been divided among. `fit` then leaves them as they are.
     """
     ready = settings.as_own_pipeline(batches.map(last_step, num_parallel_calls=_BATCHES_AHEAD))
-    return as_shard(ready) if workers > 1 else ready
+    return as_dealt(ready) if workers > 1 or job.virtual() else ready
+
+
+def in_turn(datasets: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
+    """Joins those of a process's virtual workers."""
+    if len(datasets) == 1:
+        return datasets[0]
+    turns = tf.data.Dataset.range(len(datasets)).repeat()
+    joined = tf.data.Dataset.choose_from_datasets(datasets, turns, stop_on_empty_dataset=False)
+    return as_dealt(settings.as_own_pipeline(joined))

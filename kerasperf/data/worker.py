@@ -12,3 +12,11 @@ def place_in_job(rank: int | None, size: int | None) -> tuple[int, int]:
     if rank >= size:
         raise InputError(f"`rank` must be below `size`, which is {size}. Received: {rank}.")
     return rank, size
+
+
+def workers_served(rank: int | None, size: int | None) -> tuple[range, int]:
+    """Whom a pipeline gives a batch in turn, of how many. By default, this process's workers."""
+    if rank is None and size is None:
+        return job.own_workers(), job.virtual_size()
+    rank, size = place_in_job(rank, size)
+    return range(rank, rank + 1), size

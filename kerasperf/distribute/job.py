@@ -1,6 +1,7 @@
 """The job that this process belongs to."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,25 @@ _SINGLE = SingleEngine()
 _LONGEST_VALUE = 200
 _engine: Engine | None = None
 _set_aside: list[Engine] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Virtual:
+    """A step takes a batch for each of `count` workers, however many processes there are.
+
+    With more processes than that, which only a resume brings about, they cut the batches up.
+
+    Attributes:
+        is_exact: Whether the user has asked for the same bits, and not only the same batches.
+        steps: Those of an epoch of the run that is resumed, if they are known.
+    """
+
+    count: int
+    is_exact: bool
+    steps: int | None = None
+
+
+_virtual: Virtual | None = None
 
 
 def in_job() -> bool:
@@ -63,8 +83,9 @@ def alone() -> Iterator[None]:
 
 
 def has_peers() -> bool:
-    """Whether this worker has joined others, even if it is `alone` for now."""
-    return any(one is not None and one.size > 1 for one in (_engine, *_set_aside))
+    """Whether this worker has others, real or virtual, even if it is `alone` for now."""
+    is_joined = any(one is not None and one.size > 1 for one in (_engine, *_set_aside))
+    return is_joined or _virtual is not None
 
 
 def rank() -> int:
@@ -80,6 +101,65 @@ def size() -> int:
 def local_rank() -> int:
     """This worker's number among those on its host, from 0."""
     return engine().local_rank
+
+
+def set_virtual(chosen: Virtual | None) -> None:
+    global _virtual
+    _virtual = None if chosen and chosen.count == size() == 1 else chosen
+
+
+@contextlib.contextmanager
+def restoring_virtual() -> Iterator[None]:
+    """What `set_virtual` does within this is undone after it."""
+    earlier = _virtual
+    try:
+        yield
+    finally:
+        set_virtual(earlier)
+
+
+def virtual() -> Virtual | None:
+    """How many workers the data is dealt out to, if that is set apart from the processes."""
+    return None if _set_aside else _virtual
+
+
+def virtual_size() -> int:
+    """How many batches make one step: `virtual_workers`, or else `kp.size()`.
+
+    Scale a learning rate by this, and it stays the same on any number of processes.
+    """
+    return chosen.count if (chosen := virtual()) else size()
+
+
+def is_virtual() -> bool:
+    """Whether a step is that of a virtual worker."""
+    return (chosen := virtual()) is not None and chosen.count >= size()
+
+
+def is_exact() -> bool:
+    return (chosen := virtual()) is not None and chosen.is_exact
+
+
+def workers() -> int:
+    """How many parts a step's batch has: one for each virtual worker, or else for each process."""
+    return max(virtual_size(), size())
+
+
+def workers_of(process: int) -> range:
+    """Those whose batches the process of that rank trains on, or takes a piece of."""
+    count, processes = virtual_size(), size()
+    if count < processes:
+        return range(process % count, process % count + 1)
+    return range(-(-process * count // processes), -(-(process + 1) * count // processes))
+
+
+def own_workers() -> range:
+    return workers_of(rank())
+
+
+def layout() -> tuple[int, int, bool]:
+    """What a traced step has built in."""
+    return size(), workers(), is_virtual()
 
 
 def require_same(what: str, values: Mapping[str, Any]) -> None:

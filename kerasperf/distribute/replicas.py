@@ -14,6 +14,7 @@ from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.backend.internals import global_seed
 from kerasperf.distribute import job
+from kerasperf.distribute.virtual import rounds
 from kerasperf.runtime.errors import JobError
 
 _BROADCAST_BYTES = 256 * 2**20  # a broadcast holds a second copy of about this much at a time
@@ -84,8 +85,14 @@ def _broadcast(variables: Sequence[Variable]) -> None:
             group, size = [], 0
 
 
-def total(tensor: Tensor, name: str) -> Tensor:
-    """The sum over the workers, in a trace too."""
+def total(tensor: Tensor, name: str, *, is_awaited: bool = True) -> Tensor:
+    """The sum over the workers, in a trace too.
+
+    Args:
+        is_awaited: Whether a later collective of the step may depend on it.
+    """
+    if job.is_virtual():
+        return rounds.total(tensor, name, is_awaited=is_awaited)
     return backend.tensors.outside(
         lambda own: job.engine().allreduce([own], name)[0], tensor, tensor
     )

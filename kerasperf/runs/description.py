@@ -22,6 +22,7 @@ def describe(config: RunConfig, model: keras.Model) -> dict[str, Any]:
         "backend": backend.name(),
         "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         "workers": job.size(),
+        "virtual_workers": job.virtual_size(),
         "engine": job.engine().name,
         "config": dataclasses.asdict(config),
         "environment": {

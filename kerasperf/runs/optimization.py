@@ -86,7 +86,7 @@ def peak_learning_rate(config: RunConfig, default: float) -> float:
         return default
     if config.base_batch is None or config.batch_size is None:
         return config.base_learning_rate
-    global_batch = config.batch_size * job.size() * config.accumulation_steps
+    global_batch = config.batch_size * job.virtual_size() * config.accumulation_steps
     return config.base_learning_rate * global_batch / config.base_batch
 
 

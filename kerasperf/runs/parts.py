@@ -30,6 +30,8 @@ def benchmark(config: RunConfig) -> training.Summary:
     task = tasks.create(config)
     if not task.has_real_data:
         raise InputError(f"--parts times the input pipeline, so give it {task.data_flags}.")
+    if job.virtual():
+        raise InputError("--parts times one worker's batches. Leave --virtual_workers out.")
     witness = keras.callbacks.Callback()  # `fit` hands it the model
     summary = training.benchmark(config, [witness])
     notice("timing the input pipeline alone, the model alone, and both, in turns.")

@@ -12,11 +12,11 @@ from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.steps import Batch, Logs
 from kerasperf.callbacks.checkpoint.callback import Checkpoint
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles, Position, require_same_run
+from kerasperf.callbacks.checkpoint.workers import position_in, workers_to_keep
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
 from kerasperf.runs import results
 from kerasperf.runs.config import RunConfig
-from kerasperf.runs.optimization import peak_learning_rate
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import location
@@ -29,7 +29,7 @@ class StepPlan:
 
     Attributes:
         data: It begins at batch `first`.
-        steps, per_epoch: The steps of the whole run and of an epoch, for this number of workers.
+        steps, per_epoch: The steps of the whole run and of an epoch.
         first, end: The batches, counted over all epochs, at which `fit` begins and ends.
         resumed: The position of the checkpoint, if there is one.
     """
@@ -55,25 +55,23 @@ def from_start(task: Task[RunConfig]) -> StepPlan:
 def from_checkpoint(task: Task[RunConfig]) -> StepPlan:
     """The rest of the run in the results folder, or all of it if that has no checkpoint.
 
-    The task's config gets back the recipe that the run began with.
+    The task's config gets back the recipe that the run began with, and the job its workers.
     """
     files = CheckpointFiles(location(str(task.config.results_dir), record.CHECKPOINTS))
     if (stored := from_first(files.newest)) is None:
         return from_start(task)
     task.config = config = results.as_begun(task.config, stored["settings"])
     require_same_run(files.folder, stored["settings"], results.deciding_settings(vars(config), {}))
-    was = Position(**stored["position"])
-    assumed = was.data_step(was.workers, was.steps_per_epoch or 0)
-    data = task.training_data(assumed)
+    job.set_virtual(workers_to_keep(stored) or job.virtual())
+    now = position_in(stored, stored["position"]["workers"], None)
+    first = now.epoch * (now.steps_per_epoch or 0) + now.batch
+    data = task.training_data(first)
     require_same_run(files.folder, stored["settings"], results.deciding_settings({}, data.identity))
     steps, per_epoch = _plan_steps(config, data.steps_per_epoch)
-    first = was.data_step(job.size(), per_epoch)
-    if first != assumed:  # only the data tells how long an epoch is on this many workers
-        data = task.training_data(first)
     end = steps
     if config.steps is not None:
-        end = max(first, _round_up(first + steps - was.step, was.stride))
-    return StepPlan(data, steps, per_epoch, first, end, was)
+        end = max(first, _round_up(first + steps - now.step, now.stride))
+    return StepPlan(data, steps, per_epoch, first, end, now)
 
 
 def callbacks_for(task: Task[RunConfig], plan: StepPlan, *, saves: bool) -> list[Any]:
@@ -82,8 +80,6 @@ def callbacks_for(task: Task[RunConfig], plan: StepPlan, *, saves: bool) -> list
     callbacks = [_StopAfter(plan.end - plan.first)]
     if not saves:
         return callbacks
-    if plan.resumed and plan.resumed.workers != job.size():
-        callbacks.append(_MoveSchedule(config, plan))
     checkpoint = Checkpoint(
         location(str(config.results_dir), record.CHECKPOINTS),
         config.checkpoint_every,
@@ -144,27 +140,3 @@ class _StopAfter(keras.callbacks.Callback):
     def _stop_if_done(self) -> None:
         if self._left <= 0:
             self._trained.stop_training = True
-
-
-class _MoveSchedule(keras.callbacks.Callback):
-    """Fits the restored optimizer to another number of workers, and says what that changes."""
-
-    def __init__(self, config: RunConfig, plan: StepPlan) -> None:
-        super().__init__()
-        self._config, self._plan, self._is_done = config, plan, False
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        config, plan, optimizer = self._config, self._plan, self.model.optimizer
-        if self._is_done or plan.resumed is None:
-            return
-        self._is_done, before = True, plan.resumed.steps_per_epoch or plan.per_epoch
-        # A run of so many epochs has its schedule laid over another number of updates now.
-        if config.steps is None:
-            optimizer.iterations.assign(int(optimizer.iterations) * plan.per_epoch // before)
-        peak = peak_learning_rate(config, default=0.0)
-        follows = config.learning_rate is None and config.base_batch and config.batch_size
-        rate = f"follows the global batch, to {peak:g}" if follows else "stays"
-        notice(
-            f"an epoch now has {plan.per_epoch} steps instead of {before}, the run ends at step "
-            f"{plan.steps_taken + plan.end - plan.first}, and the peak learning rate {rate}."
-        )

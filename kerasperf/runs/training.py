@@ -15,6 +15,7 @@ from kerasperf.callbacks.throughput.callback import Throughput, share_among_work
 from kerasperf.callbacks.timeline.callback import Timeline
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
+from kerasperf.distribute.sharding.parts import as_dealt
 from kerasperf.runs import results, step_plan
 from kerasperf.runs.config import PATHS, RunConfig
 from kerasperf.runs.description import describe
@@ -35,6 +36,7 @@ from kerasperf.training.saving import open_model
 Summary = dict[str, Any]
 
 
+@job.restoring_virtual()
 def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
     """Trains on the user's data, saves the model, and evaluates it if there is data for that.
 
@@ -190,7 +192,7 @@ def _fit(
 
     per_epoch = plan.per_epoch if in_epochs else plan.steps
     steps = plan.steps_taken + plan.end - plan.first
-    dataset = data.dataset
+    dataset = as_dealt(data.dataset) if job.virtual() else data.dataset  # synthetic data too
     if in_epochs:
         dataset = task.over_the_run(model, dataset, plan.steps - plan.end + plan.first, plan.steps)
     with Progress(steps, plan.steps_taken) as progress, explained_errors(task):

@@ -17,6 +17,8 @@ from kerasperf.training.logs.loss_weight import weigh_reported_loss
 from kerasperf.training.memory.planner import plan_memory
 from kerasperf.training.overflow import watch_overflow
 from kerasperf.training.plain_fit import models_of_job
+from kerasperf.training.resuming import keep_workers_on_resume
+from kerasperf.training.turns import take_turns
 
 
 def adapt(model: keras.Model, budget: Budget = "auto", on_overflow: str = "promote") -> None:
@@ -29,16 +31,19 @@ def adapt(model: keras.Model, budget: Budget = "auto", on_overflow: str = "promo
     weigh_reported_loss(model)
     widen_added_losses(model)
     take_default_paths(model)
-    log_whole_batches(model)  # before any other hook, which then lies around this one
+    take_turns(model)  # each hook lies around those before it
+    log_whole_batches(model)
     plan_memory(model, budget)
     bind_optimizers(model)
     watch_overflow(model, on_overflow)
     backend.inputs.stage_batches(model)
     if job.size() > 1 or job.has_peers():
         models_of_job.add(model)
-        JobFit(model).install()
+    JobFit(model).install()
+    if job.size() > 1 or job.has_peers():
         share_states_in_fit(model)
     Feeder(model).install()
+    keep_workers_on_resume(model)
 
 
 def is_adapted(model: keras.Model) -> bool:

@@ -50,6 +50,6 @@ def _entered(
         if not is_adapted(model):
             adapt(model)
             return Adapter.of(model).call(method, run, *given, **named)
-    elif method in _TRAINING and model.compiled and job.has_peers() and job.size() > 1:
+    elif method in _TRAINING and model.compiled and job.has_peers() and job.workers() > 1:
         return train_plain(run, model, *given, **named)
     return run(model, *given, **named)

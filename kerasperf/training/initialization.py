@@ -1,5 +1,6 @@
 """`kp.init`: sets this process up, and joins the job if there is one."""
 
+import os
 from collections.abc import Sequence
 
 from kerasperf import backend
@@ -10,7 +11,7 @@ from kerasperf.distribute.cluster.placement import Placement
 from kerasperf.distribute.cluster.watchdog import Watchdog
 from kerasperf.distribute.engines.single import SingleEngine
 from kerasperf.runtime import notices, settings
-from kerasperf.runtime.errors import JobError, check_choice
+from kerasperf.runtime.errors import InputError, JobError, check_choice, check_count
 from kerasperf.runtime.precision import check_precision, notice_if_emulated
 from kerasperf.runtime.version import VERSION
 from kerasperf.training.configure import configure, start
@@ -23,6 +24,7 @@ def init(
     precision: str = "mixed_float16",
     engine: str = "auto",
     *,
+    virtual_workers: int | None = None,
     timeout: float | None = None,
     intra_op_threads: int | None = None,
     inter_op_threads: int | None = None,
@@ -50,6 +52,9 @@ def init(
         engine: What joins the ranks of a job: "horovod" or "tensorflow" on TensorFlow, "jax" on
             JAX, or "auto" for the one that suits the backend and the launcher. "single" leaves
             each rank to work alone.
+        virtual_workers: Trains as this many workers would, with the same bits on any number of
+            processes up to that. `batch_size` is then each virtual worker's. The default is
+            KERASPERF_VIRTUAL_WORKERS, or else none. See docs/virtual-workers.md.
         timeout: The seconds that a rank waits for the others before it ends the job; `math.inf`
             for no limit. The default is KERASPERF_TIMEOUT, or else 600.
         intra_op_threads: Threads that share the work of one op.
@@ -82,6 +87,7 @@ def init(
     placement = _placement
     if placement and engine != "single":
         placement.require_no_doubt()
+    virtual = _virtual(virtual_workers, placement.size if placement and engine != "single" else 1)
     notices.set_speaker(placement is None or placement.rank == 0)
 
     chosen = configure(
@@ -114,6 +120,9 @@ def init(
         chosen = settings.current() or chosen  # the ranks may have agreed on fewer threads
         job.set_engine(joined)
         job.require_same("settings", {"precision": precision, **_versions()})
+        job.require_same("settings", {"virtual_workers": virtual and virtual.count})
+    if virtual:
+        job.set_virtual(virtual)
     if placement and _watchdog:
         notices.set_speaker(job.rank() == 0)  # MPI may number the ranks in its own order
 
@@ -130,6 +139,21 @@ def init(
 
         stock_convolutions.install()
     return chosen
+
+
+def _virtual(given: int | None, processes: int) -> job.Virtual | None:
+    if given is None and not os.environ.get(variables.VIRTUAL_WORKERS):
+        return None
+    count = (
+        variables.whole_number(os.environ, variables.VIRTUAL_WORKERS) if given is None else given
+    )
+    check_count("virtual_workers", count)
+    if count < processes:
+        raise InputError(
+            f"`virtual_workers` is {count}, and the job has {processes} processes. Each needs at "
+            f"least one: start at most {count}, or ask for more virtual workers."
+        )
+    return job.Virtual(int(count), is_exact=True)
 
 
 def _versions() -> dict[str, str]:

@@ -29,8 +29,10 @@ class JobFit:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._fitting: Opening | None = None
-        self._sizes: dict[str, int] = {}  # of the job for which each function was made
-        self._set_aside: dict[tuple[str, int], Any] = {}
+        self._layouts: dict[
+            str, object
+        ] = {}  # the layout of the job for which each function was made
+        self._set_aside: dict[tuple[str, object], Any] = {}
 
     def install(self) -> None:
         adapter = Adapter.of(self._model)
@@ -40,10 +42,11 @@ class JobFit:
         adapter.wrap("test_on_batch", JobFit, run_alone)
         for name in (f"{phase}_function" for phase in PHASES):
             adapter.wrap(f"make_{name}", JobFit, functools.partial(self._make, name))
-        make_saves_atomic(self._model)
+        if job.size() > 1 or job.has_peers():
+            make_saves_atomic(self._model)
 
     def _fit(self, fit: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if job.size() == 1:
+        if job.workers() == 1:
             return fit(*arguments, **options)
         options = _by_name(keras.Model.fit, arguments, options)
         validates = options.get("validation_data") is not None or options.get("validation_split")
@@ -66,7 +69,7 @@ class JobFit:
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         running = getattr(options.get("callbacks"), "callbacks", [])
-        if job.size() == 1 or (self._fitting is not None and self._fitting in running):
+        if job.workers() == 1 or (self._fitting is not None and self._fitting in running):
             return evaluate(*arguments, **options)  # in the second case, `fit` is validating
         options = _by_name(keras.Model.evaluate, arguments, options)
         if self._fitting is None:
@@ -75,10 +78,10 @@ class JobFit:
 
     def _make(self, name: str, make: Callable[..., Any], *given: Any, **named: Any) -> Any:
         """A function has the job's collectives built in, so `kp.alone()` gets one of its own."""
-        if (earlier := self._sizes.get(name, job.size())) != job.size():
+        if (earlier := self._layouts.get(name, now := job.layout())) != now:
             self._set_aside[name, earlier] = getattr(self._model, name)
-            setattr(self._model, name, self._set_aside.pop((name, job.size()), None))
-        self._sizes[name] = job.size()
+            setattr(self._model, name, self._set_aside.pop((name, now), None))
+        self._layouts[name] = now
         return make(*given, **named)
 
 

@@ -8,6 +8,7 @@ import forked_commands
 import jobs
 import pytest
 import small_runs
+import toy
 
 import kerasperf as kp
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles
@@ -71,21 +72,69 @@ def test_a_killed_run_ends_on_the_same_bits(train, tmp_path, task, workers):
     assert not (tmp_path / "job/1/run").exists()
 
 
-def test_a_job_stops_together_and_goes_on_with_other_workers(train, tmp_path):
+def assert_close_runs(found, wanted):
+    """Their losses differ by rounding, which float16 would make much of."""
+    logged = [small_runs.logged_steps(run) for run in (found, wanted)]
+    for key in ("step", "epoch", "loss"):
+        first, second = ([line[key] for line in lines] for lines in logged)
+        assert first == pytest.approx(second, rel=1e-3)
+    first, second = (kp.load_model(run / "model.keras") for run in (found, wanted))
+    assert int(first.optimizer.iterations) == int(second.optimizer.iterations)
+    toy.assert_same_weights(first, second, atol=1e-3)
+    assert (
+        summary_of(found)["metrics"]["eval_examples"]
+        == summary_of(wanted)["metrics"]["eval_examples"]
+    )
+
+
+def test_a_job_stops_together_and_goes_on_as_the_same_run_in_one_process(train, tmp_path):
     flags = small_runs.write_data("classification", tmp_path / "data", 48)
-    flags += ["--results_dir=run", "--accumulation_steps=2", "--epochs=3", "--loss_scale=8"]
+    flags += ["--results_dir=run", "--accumulation_steps=2", "--epochs=2", "--precision=float32"]
     flags += ["--optimizer=SGD"]  # whose rate follows the batch
+    whole = train(tmp_path / "whole", flags, workers=2)
     stopped = train(tmp_path, flags, workers=2, at=9, signal=signal.SIGINT, rank=1)
     assert stopped.codes == [130, 130] and "saved step 9" in stopped.output
 
     done = train(tmp_path, flags)
-    assert done.codes == [0] and "Epoch 2 goes on after its step 4, not 3" in done.output
-    assert "12 steps instead of 6, the run ends at step 29" in done.output
-    assert "follows the global batch, to 0.0125" in done.output
-    steps = small_runs.logged_steps(done.run)
-    assert [line["step"] for line in steps] == list(range(1, 30)) and steps[-1]["epoch"] == 3
-    # The schedule has ended where that of a run on one worker does.
-    assert int(kp.load_model(done.run / "model.keras").optimizer.iterations) == 18
+    assert done.codes == [0] and "The global batch and the schedule stay" in done.output
+    assert "resuming after step 9" in done.output  # within an accumulation
+    assert_close_runs(done.run, whole.run)
+    assert (summary_of(done.run)["workers"], summary_of(done.run)["virtual_workers"]) == (1, 2)
+
+
+def test_more_processes_divide_the_rows_of_the_same_batches(train, tmp_path):
+    flags = [*small_runs.write_data("translation", tmp_path / "data"), *COMMON[:2], "--steps=12"]
+    flags += ["--precision=float32", "--dropout=0"]
+    whole = train(tmp_path / "whole", flags, at=8, signal=0)
+    shutil.copytree(tmp_path / "whole/0/left", tmp_path / "0/run")
+    done = train(tmp_path, flags, workers=2)
+    assert done.codes == [0, 0] and "resuming after step 6" in done.output, done.output
+    logged = [[s["loss"] for s in small_runs.logged_steps(r)] for r in (done.run, whole.run)]
+    assert logged[0] == pytest.approx(logged[1], rel=1e-4)
+    assert summary_of(done.run)["samples"] == summary_of(whole.run)["samples"]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        "classification",
+        pytest.param("translation", marks=pytest.mark.slow),
+        pytest.param("speech", marks=pytest.mark.slow),
+    ],
+)
+def test_virtual_workers_end_on_the_same_bits_through_kills_on_4_then_1_then_3(
+    train, tmp_path, task
+):
+    flags = [*small_runs.write_data(task, tmp_path / "data", 96), *COMMON[:2], "--steps=14"]
+    flags += ["--virtual_workers=4", "--intra_op_threads=1"]
+    whole = train(tmp_path / "whole", flags, workers=2)
+    assert whole.codes == [0, 0], whole.output
+    assert train(tmp_path, flags, workers=4, at=5, rank=2).codes[2] == -signal.SIGKILL
+    second = train(tmp_path, flags, at=11)
+    assert second.codes == [-signal.SIGKILL] and "resuming after step 3" in second.output
+    done = train(tmp_path, flags, workers=3)
+    assert done.codes == [0] * 3 and "resuming after step 9" in done.output, done.output
+    assert_same_run(done.run, whole.run)
 
 
 def test_a_script_with_a_plain_compile_stops_and_resumes_as_a_job(train, tmp_path):

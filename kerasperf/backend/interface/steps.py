@@ -21,6 +21,7 @@ StepWrapper: TypeAlias = Callable[[Callable[[Batch], Logs], Batch], Logs]
 Hook: TypeAlias = Callable[[Callable[[Iterator[Batch]], Logs], Iterator[Batch]], Logs]
 
 _FILLER = "kerasperf_filler"
+_TURNS = "kerasperf_turns"
 
 
 def filler(batch: Batch) -> Batch:
@@ -34,6 +35,30 @@ def is_filler(batch: Batch) -> bool:
 
 def without_mark(batch: Batch) -> Batch:
     return batch[_FILLER] if is_filler(batch) else batch
+
+
+def in_turns(batches: dict[int, Batch]) -> Batch:
+    """One step's batches for a process's virtual workers, by their places. Some may have none."""
+    return batches[0] if list(batches) == [0] else {_TURNS: batches}
+
+
+def turns_of(batch: Batch) -> dict[int, Batch]:
+    """Undoes `in_turns`. Any other batch is the first worker's."""
+    if is_filler(batch):
+        return {0: filler(without_mark(next(iter(turns_of(without_mark(batch)).values()))))}
+    return batch[_TURNS] if isinstance(batch, dict) and _TURNS in batch else {0: batch}
+
+
+def rows_in(batch: Batch) -> int:
+    """How many count. It runs in every step, so it looks no further than the first tensor."""
+    if is_filler(batch):
+        return 0
+    if isinstance(batch, dict) and _TURNS in batch:
+        return sum(map(rows_in, batch[_TURNS].values()))
+    while isinstance(batch, tuple | list | dict):
+        members = batch.values() if isinstance(batch, dict) else batch
+        batch = next((member for member in members if member is not None), None)
+    return next(iter(getattr(batch, "shape", ())), 1)
 
 
 def nested(function: Callable[..., Any], wrappers: Iterable[Wrapper]) -> Callable[..., Any]:
@@ -116,6 +141,9 @@ class Steps(Protocol):
     def draw_apart(self, rank: int) -> None:
         """Mixes `rank` into the global seed of the random ops in the step that is being traced."""
 
+    def stateful_draw(self) -> str | None:
+        """The kind of a random op in the running trace that keeps a state of its own, if any."""
+
     def cut(self, step: Step) -> Step:
         """`step`, compiled on either side of its collectives."""
 
@@ -133,6 +161,15 @@ class Steps(Protocol):
 
     def train(self, model: "keras.Model", batches: Sequence[Batch]) -> Logs:
         """One call of `train_function`, with its hooks, between or outside the calls of `fit`."""
+
+    def run_for_any_shape(
+        self, model: "keras.Model", phase: Phase, specs: Any, batch: Batch
+    ) -> Logs | None:
+        """One step, by the graph for all batches of these `specs`, or of any number of rows.
+
+        Which graph Keras picks depends on the batches that came before. None, with no step taken,
+        where that makes no difference.
+        """
 
     def traced_shapes(self, model: "keras.Model") -> list[Shapes]:
         """Those of the batch in each graph of the step, if it matters which graphs there are.

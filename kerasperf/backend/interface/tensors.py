@@ -11,7 +11,8 @@ Variable: TypeAlias = Any  # Keras's, or the backend's own
 Action: TypeAlias = Callable[[], None]  # assigns to variables
 # From a variable's state (itself, then its slots) and a gradient, the state after a step.
 Rule: TypeAlias = Callable[[list[Tensor], Tensor], list[Tensor]]
-Gather: TypeAlias = Callable[[Tensor], Tensor]  # joins the workers' tensors along axis 0
+# Joins the workers' rows. It is told how many those will be, or None for one row of each.
+Gather: TypeAlias = Callable[[Tensor, Tensor | None], Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -64,7 +65,19 @@ class Tensors(Protocol):
     def outside(self, function: Callable[[Any], Any], arguments: Any, like: Any) -> Any:
         """`function(arguments)`, where it runs collectives. The result is shaped as `like`."""
 
-    def spec(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def on_host(
+        self,
+        function: Callable[[list[Tensor]], list[Tensor]],
+        tensors: list[Tensor],
+        like: list[Tensor],
+    ) -> list[Tensor]:
+        """`function(tensors)`, in Python each time that the step runs, and in the trace's order.
+
+        No gradient passes through. On JAX it is called at once if none of `tensors` is traced,
+        and only then may `like` have a size that is not known.
+        """
+
+    def spec(self, shape: tuple[int | None, ...], dtype: str) -> Any:
         """Serves as `like`, and takes no memory."""
 
     # Functions of a whole batch
@@ -84,12 +97,13 @@ class Tensors(Protocol):
         others: Any,
         gather: Gather,
         *,
-        rank: int,
+        rank: Callable[[Tensor], Tensor],
         counts: bool,
     ) -> tuple[Tensor, Any]:
         """`function(predicted, others)` of all workers' rows, and its gradient by this one's.
 
         Where the workers' rows differ in shape they form no batch, and each takes its own.
+        `rank` is given any tensor of the step, and returns this worker's number.
         """
 
     # Conditions

@@ -16,7 +16,16 @@ import keras
 
 from kerasperf.backend import internals
 from kerasperf.backend.adapter import Adapter, replaced
-from kerasperf.backend.interface.steps import Batch, Hooked, Logs, Shapes, Step, StepWrapper, nested
+from kerasperf.backend.interface.steps import (
+    Batch,
+    Hooked,
+    Logs,
+    Phase,
+    Shapes,
+    Step,
+    StepWrapper,
+    nested,
+)
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.backend.jax import rows, staging
 from kerasperf.backend.jax.sparse import (
@@ -263,6 +272,10 @@ def draw_apart(rank: int) -> None:
     """JAX has no global seed."""
 
 
+def stateful_draw() -> str | None:
+    return None
+
+
 def cut(step: Step) -> Step:
     return staging.staged(step, donates_first=True, rewrite=rows.without_tables)
 
@@ -306,6 +319,10 @@ def train(model: keras.Model, batches: Sequence[Batch]) -> Logs:
     for variable, value in _pairs(_variables_of(model, trains=True), state):  # it may have grown
         variable.assign(value)
     return logs
+
+
+def run_for_any_shape(model: keras.Model, phase: Phase, specs: Any, batch: Batch) -> Logs | None:
+    return None
 
 
 def traced_shapes(model: keras.Model) -> list[Shapes]:

@@ -69,7 +69,15 @@ def compiled_alike(function: Function) -> Function:
     return traced(function, xla=True)
 
 
-def spec(shape: tuple[int, ...], dtype: str) -> Any:
+def on_host(
+    function: Callable[[list[Tensor]], list[Tensor]],
+    tensors: list[Tensor],
+    like: list[Tensor],
+) -> list[Tensor]:
+    return outside(lambda given: list(map(jnp.asarray, function(given))), tensors, like)
+
+
+def spec(shape: tuple[int | None, ...], dtype: str) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 

@@ -70,7 +70,7 @@ def of_joined_rows(
     others: Any,
     gather: Gather,
     *,
-    rank: int,
+    rank: Callable[[Tensor], Tensor],
     counts: bool,
 ) -> tuple[Tensor, Any]:
     """Between two segments of the step, since no trace knows how many rows the others have."""
@@ -79,18 +79,18 @@ def of_joined_rows(
     def of_all(own: Any) -> tuple[Tensor, Any]:
         leaves, layout = jax.tree.flatten(own)
         shape = [len(leaves[0]) * counts, *(size for leaf in leaves for size in leaf.shape[1:])]
-        shapes = gather(np.array([shape]))
+        shapes = np.asarray(gather(np.array([shape]), None))
         rows = shapes[shapes[:, 0] > 0, 1:]
         if not len(rows) or (rows != rows[0]).any():
             return compiled(*own)
         sizes = iter(rows[0].tolist())
         for place, leaf in enumerate(leaves):
             empty = jnp.zeros([0, *(next(sizes) for _ in leaf.shape[1:])], leaf.dtype)
-            leaves[place] = gather(leaf if counts else empty)
+            leaves[place] = gather(leaf if counts else empty, shapes[:, 0].sum())
         value, gradients = compiled(*layout.unflatten(leaves))
         if not counts:
             return value, jax.tree.map(jnp.zeros_like, own[0])
-        start = int(shapes[:rank, 0].sum())
+        start = int(shapes[: int(rank(shapes)), 0].sum())
         return value, jax.tree.map(lambda gradient: gradient[start : start + shape[0]], gradients)
 
     own = jax.tree.map(jnp.asarray, (predicted, others))

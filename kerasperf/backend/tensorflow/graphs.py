@@ -11,9 +11,10 @@ Function: TypeAlias = tf.types.experimental.PolymorphicFunction
 Trace: TypeAlias = tf.types.experimental.ConcreteFunction
 
 
-def traced_step(model: keras.Model) -> Function | None:
-    """The `tf.function` that trains on one batch, if the model has one and it has not moved."""
-    function = getattr(model.train_function, "function", model.train_function)  # under any hooks
+def traced_step(model: keras.Model, phase: str = "train") -> Function | None:
+    """The `tf.function` for one batch, if the model has one and it has not moved."""
+    function = getattr(model, f"{phase}_function")
+    function = getattr(function, "function", function)  # under any hooks
     if not inspect.isfunction(function):
         return None
     step = inspect.getclosurevars(function).nonlocals.get("one_step_on_data")

@@ -7,11 +7,22 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kerasperf.backend import internals
 from kerasperf.backend.adapter import is_stock
-from kerasperf.backend.interface.steps import Batch, Hooked, Logs, Shapes, Step, StepWrapper, nested
+from kerasperf.backend.interface.steps import (
+    Batch,
+    Hooked,
+    Logs,
+    Phase,
+    Shapes,
+    Step,
+    StepWrapper,
+    is_filler,
+    nested,
+)
 from kerasperf.backend.interface.tensors import Tensor
 from kerasperf.backend.tensorflow.graphs import traced_step, traces_of
 from kerasperf.backend.tensorflow.one_trace import state_creator
@@ -115,6 +126,14 @@ def draw_apart(rank: int) -> None:
         graph.seed = hash((graph.seed, rank)) % 2**31
 
 
+def stateful_draw() -> str | None:
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph().as_graph_def()
+    nodes = itertools.chain(graph.node, *(called.node_def for called in graph.library.function))
+    return next((n.op for n in nodes if "seed2" in n.attr and "Cudnn" not in n.op), None)
+
+
 def cut(step: Step) -> Step:
     raise NotImplementedError("TensorFlow cannot cut a graph at its collectives.")
 
@@ -138,6 +157,34 @@ def feed(model: keras.Model, batches: Sequence[Batch]) -> Iterator[Batch]:
 
 def train(model: keras.Model, batches: Sequence[Batch]) -> Logs:
     return model.train_function(iter(batches))
+
+
+def run_for_any_shape(model: keras.Model, phase: Phase, specs: Any, batch: Batch) -> Logs | None:
+    step = traced_step(model, phase)
+    if step is None or is_filler(batch):
+        return None
+    leaves = [
+        None if isinstance(x, tf.experimental.Optional) else x for x in tf.nest.flatten(batch)
+    ]
+    leaves = [tf.convert_to_tensor(x) if isinstance(x, np.ndarray) else x for x in leaves]
+    known = [None] * len(leaves) if specs is None else tf.nest.flatten(specs)
+    if len(known) != len(leaves):
+        return None
+    wanted = tuple(map(_spec_for, leaves, known))
+    traces = vars(step).setdefault("_kerasperf_traces", {})
+    if wanted not in traces:
+        traces[wanted] = step.get_concrete_function(tf.nest.pack_sequence_as(batch, wanted))
+    return traces[wanted](tf.nest.pack_sequence_as(batch, leaves))
+
+
+def _spec_for(leaf: Any, known: tf.TypeSpec | None) -> tf.TypeSpec | None:
+    if leaf is None:
+        return None
+    own = tf.type_spec_from_value(leaf)
+    if known is not None and own.is_subtype_of(known):
+        return known
+    has_rows = isinstance(own, tf.TensorSpec) and own.shape.rank
+    return tf.TensorSpec([None, *own.shape[1:]], own.dtype) if has_rows else own
 
 
 def traced_shapes(model: keras.Model) -> list[Shapes]:

@@ -70,7 +70,22 @@ def outside(function: Callable[[Any], Any], arguments: Any, like: Any) -> Any:
     return function(arguments)  # collectives are ops like any other
 
 
-def spec(shape: tuple[int, ...], dtype: str) -> Any:
+def on_host(
+    function: Callable[[list[Tensor]], list[Tensor]],
+    tensors: list[Tensor],
+    like: list[Tensor],
+) -> list[Tensor]:
+    tensors = list(map(tf.stop_gradient, tensors))
+    if not is_tracing():
+        return list(map(tf.convert_to_tensor, function(tensors)))
+    run = as_written(lambda *given: function(list(given)))
+    results = tf.py_function(run, tensors, [one.dtype for one in like])
+    for result, one in zip(results, like, strict=True):
+        result.set_shape(one.shape)
+    return list(map(tf.stop_gradient, results))
+
+
+def spec(shape: tuple[int | None, ...], dtype: str) -> Any:
     return tf.TensorSpec(shape, dtype)
 
 

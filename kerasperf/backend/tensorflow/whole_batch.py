@@ -91,22 +91,24 @@ def of_joined_rows(
     others: Any,
     gather: Gather,
     *,
-    rank: int,
+    rank: Callable[[Tensor], Tensor],
     counts: bool,
 ) -> tuple[Tensor, Any]:
     nest = (predicted, others)
     own = [tf.stop_gradient(leaf) for leaf in tf.nest.flatten(nest) if leaf is not None]
     own = own if counts else [leaf[:0] for leaf in own]
-    shapes = [gather(tf.shape(leaf)[None]) for leaf in own]
+    sizes = gather(tf.concat(list(map(tf.shape, own)), 0)[None], None)
+    shapes = tf.split(sizes, [leaf.shape.rank for leaf in own], axis=1)
+    place = rank(shapes[0])
     # A worker with no rows may have any shape. Its gradient is not used.
     has_rows, row = shapes[0][:, 0] > 0, tf.concat([shape[:, 1:] for shape in shapes], 1)
-    fit = tf.reduce_all(tf.boolean_mask(row == row[rank], has_rows))
+    fit = tf.reduce_all(tf.boolean_mask(row == row[place], has_rows))
     joined = []
     for leaf, shape in zip(own, shapes, strict=True):
-        flat = gather(tf.reshape(leaf, [-1]))
-        rows = tf.where(fit, tf.reduce_sum(shape[:, 0]), shape[rank, 0])
+        flat = gather(tf.reshape(leaf, [-1]), tf.reduce_sum(tf.reduce_prod(shape, 1)))
+        rows = tf.where(fit, tf.reduce_sum(shape[:, 0]), shape[place, 0])
         values = tf.cond(fit, lambda flat=flat: flat, lambda leaf=leaf: tf.reshape(leaf, [-1]))
-        whole = tf.reshape(values, tf.concat([[rows], shape[rank, 1:]], 0))
+        whole = tf.reshape(values, tf.concat([[rows], shape[place, 1:]], 0))
         joined.append(tf.ensure_shape(whole, [None, *leaf.shape[1:]]))
     rest = iter(joined)
     whole, others = tf.nest.map_structure(lambda leaf: leaf if leaf is None else next(rest), nest)
@@ -114,7 +116,7 @@ def of_joined_rows(
         tape.watch(whole)
         value = function(whole, others)
     gradients = tape.gradient(value, whole, unconnected_gradients="zero")
-    start = tf.where(fit, tf.reduce_sum(shapes[0][:rank, 0]), 0)
+    start = tf.where(fit, tf.reduce_sum(shapes[0][:place, 0]), 0)
 
     def own_rows(gradient: Tensor, leaf: Tensor) -> Tensor:
         if not counts:

@@ -32,6 +32,7 @@ from kerasperf.callbacks.checkpoint.restore import (
     restore_weights,
 )
 from kerasperf.callbacks.checkpoint.timing import TIME_IS_UP, Timing
+from kerasperf.callbacks.checkpoint.workers import position_in, workers_to_keep
 from kerasperf.callbacks.checkpoint.writer import Writer
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
@@ -101,7 +102,13 @@ class Checkpoint(keras.callbacks.Callback):
         stored = from_first(self._files.newest)
         if stored is None:
             return 0
-        return Position(**stored["position"]).data_step(job.size(), steps_per_epoch)
+        was = Position(**stored["position"])
+        # If all workers have all the batches, a step takes one for each.
+        is_dealt = math.ceil(steps_per_epoch / was.workers) == was.steps_per_epoch
+        is_kept = is_dealt or was.workers % job.size() == 0
+        now = position_in(stored, was.workers if is_kept else job.size(), steps_per_epoch)
+        batch = min(now.batch * (was.workers if is_dealt else 1), steps_per_epoch)
+        return now.epoch * steps_per_epoch + batch
 
     def load_best(self, model: keras.Model) -> None:
         """Gives a built model the weights of the best checkpoint. All ranks call it."""
@@ -174,7 +181,7 @@ class Checkpoint(keras.callbacks.Callback):
     def _begin(self) -> None:
         folder = self._files.folder
         stride = math.lcm(self._trained.steps_per_execution, self._accumulation_steps())
-        self._position = Position(0, 0, 0, self.params["steps"], stride, job.size())
+        self._position = Position(0, 0, 0, self.params["steps"], stride, job.virtual_size())
         self._best = {}
         self._logs = {}
         self._mid_epoch = []
@@ -218,7 +225,7 @@ class Checkpoint(keras.callbacks.Callback):
             "the optimizer": " ".join(type(optimizer).__name__ for optimizer in found),
             "accumulation_steps": self._accumulation_steps(),
             "steps_per_execution": self._trained.steps_per_execution,
-            f"the length of an epoch on {_workers(job.size())}": self.params["steps"],
+            f"the length of an epoch on {_workers(job.virtual_size())}": self.params["steps"],
             **self._settings,
         }
 
@@ -233,7 +240,7 @@ class Checkpoint(keras.callbacks.Callback):
     def _resume(self, stored: Manifest, stack: contextlib.ExitStack) -> None:
         folder, was = self._files.folder, Position(**stored["position"])
         require_same_run(folder, stored["settings"], self._all_settings())
-        self._position = now = was.moved_to(job.size(), self.params["steps"])
+        self._position = now = position_in(stored, job.virtual_size(), self.params["steps"])
         self._best, self._logs = stored["best"], stored["logs"]
         self._writer.stored_best = self._best
         arrays = read_arrays(self._files, stored)
@@ -254,9 +261,13 @@ class Checkpoint(keras.callbacks.Callback):
         if was.workers != now.workers and not is_finished:
             notice(
                 f"the checkpoint is of {_workers(was.workers)}, and this job has {now.workers}. "
-                "The global batch and the random draws change, and an unfinished accumulation is "
-                f"dropped. Epoch {now.epoch + 1} goes on after its step {now.batch}, not "
-                f"{was.batch}."
+                "Each has data or shards of its own, so the global batch changes. Epoch "
+                f"{now.epoch + 1} goes on after its step {now.batch}, not {was.batch}."
+            )
+        elif now.workers != job.size() and not is_finished:
+            notice(
+                f"the run has {_workers(now.workers)}, and this job {job.size()} "
+                f"process{'es' * (job.size() > 1)}. The global batch and the schedule stay."
             )
 
     def _complete_logs(self, epoch: int, logs: Logs) -> None:
@@ -290,11 +301,13 @@ class Checkpoint(keras.callbacks.Callback):
         order, places = self._order.capture() if self._order else (None, {})
         own, arrays = state.capture(self._trained, self._paths.variables(), self._loop.callbacks)
         arrays |= places
-        own["traces"], arrays = backend.steps.traced_shapes(self._trained), collect(arrays)
-        own["order"] = order
+        own["traces"] = [] if job.is_virtual() else backend.steps.traced_shapes(self._trained)
+        own["order"], arrays = order, collect(arrays)
         early = [c for c in self._loop.callbacks if isinstance(c, keras.callbacks.EarlyStopping)]
         manifest = {
             "position": dataclasses.asdict(self._position),
+            "virtual": job.is_virtual(),
+            "exact": job.is_exact(),
             "settings": self._all_settings(),
             "best": self._best,
             "kept": {key: get() for key, (get, _) in Adapter.of(self._trained).kept.items()},
@@ -311,6 +324,12 @@ class Checkpoint(keras.callbacks.Callback):
 def timings_of(callbacks: list[Any]) -> list[Timing]:
     """Those of the `Checkpoint`s among `callbacks`, for a poll to carry their wishes."""
     return [callback._timing for callback in callbacks if isinstance(callback, Checkpoint)]
+
+
+def stored_workers(callbacks: list[Any]) -> job.Virtual | None:
+    """`workers_to_keep`, for the run that a `Checkpoint` among `callbacks` will resume."""
+    found = (from_first(one._newest) for one in callbacks if isinstance(one, Checkpoint))
+    return workers_to_keep(next(filter(None, found), None))
 
 
 def before_reading_generator(callbacks: list[Any], generator: Any) -> None:

@@ -140,8 +140,9 @@ class DataOrder:
             held = Holdings(self._python)
             self._settle_sequences(held, restores=is_stored)
             earlier = self._stored["draws"] if is_stored else None
-            self._state.update(epoch=epoch, draws=earlier or _draws_of(held))
-            _set_draws(held, self._state["draws"], is_new=not earlier)
+            with draws.lock:
+                self._state.update(epoch=epoch, draws=earlier or _draws_of(held))
+                _set_draws(held, self._state["draws"], is_new=not earlier)
         yield
 
     def _settle_sequences(self, held: Holdings, *, restores: bool) -> None:

@@ -45,7 +45,7 @@ class Position:
         epoch, batch: The epochs that have ended, and the steps of the open one.
         steps_per_epoch: None where Keras does not know it.
         stride: The fewest steps that make whole calls and whole updates.
-        workers: The size of the job.
+        workers: How many batches make one step, whatever the number of processes.
     """
 
     step: int
@@ -54,22 +54,6 @@ class Position:
     steps_per_epoch: int | None
     stride: int
     workers: int
-
-    def moved_to(self, workers: int, steps_per_epoch: int | None) -> "Position":
-        """The start of the update at which a job of this size has seen as much of the epoch."""
-        if workers == self.workers:
-            return self
-        batch = self.batch - self.batch % self.stride
-        if steps_per_epoch and self.steps_per_epoch:
-            batch = batch * steps_per_epoch // self.steps_per_epoch
-        else:
-            batch = batch * self.workers // workers
-        batch -= batch % self.stride
-        return Position(self.step, self.epoch, batch, steps_per_epoch, self.stride, workers)
-
-    def data_step(self, workers: int, steps_per_epoch: int) -> int:
-        """The batch, counted over all epochs, that a job of this size goes on with."""
-        return self.epoch * steps_per_epoch + self.moved_to(workers, steps_per_epoch).batch
 
 
 class CheckpointFiles:

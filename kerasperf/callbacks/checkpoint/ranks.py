@@ -44,19 +44,25 @@ def collect(own: Arrays) -> Arrays:
     return collected
 
 
-def hand_out(stored: Arrays, layout: Layout, *, to_each_its_own: bool) -> Arrays:
-    """This worker's arrays, from those that rank 0 has read. Otherwise all get rank 0's."""
-    prefix, own = f"rank{job.rank()}/", {}
-    sent = {name: spec for name, spec in layout.items() if to_each_its_own or not _OWN.match(name)}
+def hand_out(stored: Arrays, layout: Layout, *, only_own: bool) -> Arrays:
+    """The arrays that rank 0 has read: all, or only those that are this rank's in the same job."""
     if job.size() == 1:
-        return {name: stored[name] for name in sent}
-    for parcel in _parcels(sent):
+        return {name: stored[name] for name in layout}
+    prefix, found = f"rank{job.rank()}/", {}
+    for parcel in _parcels(layout):
         packed = _pack(stored if job.rank() == 0 else {}, parcel)
         received = np.asarray(job.engine().broadcast([packed], "checkpoint")[0])
         for name, array in _unpack(received, parcel).items():
-            if name.startswith(prefix) or not _OWN.match(name):
-                own[name.removeprefix(prefix)] = array.copy()  # so that the parcel can be freed
-    return own
+            if name.startswith(prefix) or not (only_own and _OWN.match(name)):
+                found[name] = array.copy()  # so that the parcel can be freed
+    return of_rank(found, job.rank()) if only_own else found
+
+
+def of_rank(arrays: Arrays, rank: int) -> Arrays:
+    """Those that the rank had, from what `collect` gave."""
+    prefix = f"rank{rank}/"
+    own = {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+    return {name: array for name, array in arrays.items() if not _OWN.match(name)} | own
 
 
 def _parcels(layout: Layout) -> Iterator[Layout]:

@@ -1,6 +1,6 @@
 """Puts a model, its optimizers and the other callbacks back as a checkpoint has them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
@@ -12,8 +12,9 @@ from kerasperf.backend.interface.steps import Batch
 from kerasperf.backend.interface.tensors import Variable
 from kerasperf.callbacks.checkpoint import state
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles, Manifest
-from kerasperf.callbacks.checkpoint.paths import drivers_of, stateful_layers_of, variables_of
-from kerasperf.callbacks.checkpoint.ranks import Arrays, hand_out
+from kerasperf.callbacks.checkpoint.paths import Named, drivers_of, stateful_layers_of, variables_of
+from kerasperf.callbacks.checkpoint.ranks import Arrays, hand_out, of_rank
+from kerasperf.callbacks.checkpoint.workers import is_same_job
 from kerasperf.distribute import job, replicas
 from kerasperf.distribute.agreement import from_first
 
@@ -51,7 +52,7 @@ def restore(
     Returns:
         Variables, with their values, that the start of an epoch resets or may change.
     """
-    same_job = manifest["position"]["workers"] == job.size()
+    same_job = is_same_job(manifest)
     own = manifest["ranks"][job.rank() if same_job else 0]
     where = str(files.folder / manifest["file"])
     Adapter.of(model).sync()
@@ -65,23 +66,43 @@ def restore(
     # whose effects are all overwritten, none of that can undo what is restored.
     backend.steps.train(model, batches)
     groups = variables_of(model)
-    arrays = state.migrated(arrays, manifest["format"], groups)
+    ranks = range(1 if same_job else len(manifest["ranks"]))
+    each = [state.migrated(of_rank(arrays, rank), manifest["format"], groups) for rank in ranks]
+    arrays = each[0] if same_job else each[0] | _joint_window(model, groups, manifest, each)
     arrays = state.with_own_shards(model, groups["optimizers"], arrays)
     is_new_rank = not same_job and job.rank() > 0
-    if is_new_rank or state.misfit("metrics", groups["metrics"], arrays):
+    if state.misfit("metrics", groups["metrics"], arrays):
         del groups["metrics"]  # they decide no step, and the open epoch's then start anew
     state.assign(groups, arrays, where)
     if _restore_layers(model, arrays, where) and same_job:
         backend.steps.trace_again(model, own["traces"], batches[0])
-    if is_new_rank:
-        replicas.separate_seeds(model)
-    else:
+    if not is_new_rank:
         state.restore_generators(own, arrays)
+    elif not job.is_virtual():
+        replicas.separate_seeds(model)
     for driver in drivers_of(model):
-        driver.resume(keep_window=same_job)
+        driver.resume(keep_window=manifest["position"]["workers"] == job.virtual_size())
     state.restore_callbacks(callbacks, own, arrays, groups["weights"])
     rates = [v for v in groups["optimizers"].values() if v.name == "learning_rate"]
     return [(v, v.numpy()) for v in [*groups.get("metrics", {}).values(), *rates]]
+
+
+def _joint_window(
+    model: keras.Model, groups: Mapping[str, Named], manifest: Manifest, each: list[Arrays]
+) -> Arrays:
+    """This process's part of another job's open accumulation, given each rank's arrays.
+
+    Virtual workers all hold the whole sum. Other workers hold a part each, and any parts will do.
+    """
+    window = {id(variable) for driver in drivers_of(model) for variable in driver.window()}
+    names = (f"optimizers/{path}" for path, v in groups["optimizers"].items() if id(v) in window)
+    parts = each[:1] if manifest.get("virtual") else each
+    totals = {name: np.sum([own[name] for own in parts], 0) for name in names if name in each[0]}
+    is_holder = job.is_virtual() or job.rank() == 0
+    return {
+        name: np.array(total) if is_holder else np.zeros_like(total)
+        for name, total in totals.items()
+    }
 
 
 def _restore_layers(model: keras.Model, arrays: Arrays, where: str) -> bool:
@@ -98,8 +119,7 @@ def _restore_state_of_layers(model: keras.Model, arrays: Arrays, where: str) -> 
 
 
 def read_arrays(files: CheckpointFiles, manifest: Manifest) -> Arrays:
-    """This worker's arrays of a checkpoint."""
+    """This rank's arrays of a checkpoint. If that is of another job, those of all its ranks."""
     stored: Arrays = {}
     from_first(lambda: stored.update(files.arrays(manifest["file"])))
-    same_job = manifest["position"]["workers"] == job.size()
-    return hand_out(stored, manifest["arrays"], to_each_its_own=same_job)
+    return hand_out(stored, manifest["arrays"], only_own=is_same_job(manifest))

@@ -11,7 +11,7 @@ from kerasperf import backend
 from kerasperf.backend.adapter import is_stock
 from kerasperf.backend.epochs import call_of
 from kerasperf.backend.interface.measuring import Shape, elements_in
-from kerasperf.backend.interface.steps import Batch
+from kerasperf.backend.interface.steps import Batch, is_filler, turns_of
 from kerasperf.callbacks.throughput.input_tap import Tap
 from kerasperf.runtime.notices import notice
 
@@ -67,7 +67,8 @@ class BatchCounts:
     def batches_in(self, elements: Sequence[Batch]) -> list[Batch]:
         """As much of each batch as `seen` needs."""
         of_one, values = backend.measuring.batches_in, bool(self._count_objects)
-        return [batch for one in elements for batch in of_one(self._model, one, values=values)]
+        steps = (batch for one in elements for batch in of_one(self._model, one, values=values))
+        return [own for batch in steps for own in turns_of(batch).values() if not is_filler(own)]
 
     def seen(self, tap: Tap, batches: Sequence[Batch]) -> Counts:
         """Call it when the step has ended. Before that, reading a batch would wait for it.

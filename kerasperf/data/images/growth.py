@@ -32,10 +32,11 @@ def growing(
         last = tf.cast(tf.image.resize(last, [side, side], antialias=True), images.dtype)
         return tf.transpose(last, [0, 3, 1, 2]) if is_first else last
 
-    def resize(step: tf.Tensor, batch: Any) -> Any:
+    def resize(place: tf.Tensor, batch: Any) -> Any:
         images, labels = batch
+        step = first + place // len(job.own_workers())
         parts_left = tf.maximum(steps - 1 - step, 0) * len(by_part) // steps
         side = tf.gather(by_part[::-1], parts_left)
         return tf.cond(side == transform.size, lambda: images, lambda: shrunk(images, side)), labels
 
-    return deliver(batches.enumerate(first), resize, job.size())
+    return deliver(batches.enumerate(), resize, job.workers())

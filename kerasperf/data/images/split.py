@@ -2,20 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from kerasperf.data.delivery import deliver
+from kerasperf.data.delivery import deliver, in_turn
 from kerasperf.data.images import loader, pixels, plans
 from kerasperf.data.images.broken import BrokenImage, BrokenLog, Tally
 from kerasperf.data.images.source import Source
 from kerasperf.data.images.transform import DTYPES, ImageTransform
 from kerasperf.data.images.views import View
 from kerasperf.data.tf_data import tf
-from kerasperf.data.worker import place_in_job
+from kerasperf.data.worker import workers_served
 from kerasperf.runtime.errors import InputError, StorageError, check_choice, check_count
 
 # So many broken images in a row, drawn at random, show that far more than the limit are broken.
@@ -101,7 +102,7 @@ class ImageSplit:
             first_step: The step to begin at. Nothing before it is read.
         """
         _check_arguments(batch_size, dtype)
-        rank, size = place_in_job(rank, size)
+        workers, size = workers_served(rank, size)
         check_count("first_step", first_step, minimum=0)
         check_count("seed", seed, minimum=0)
         if not 0 <= mixup < math.inf:
@@ -117,7 +118,7 @@ class ImageSplit:
             self._log.stop(f"none of {_STAND_IN_TRIES} images drawn at random can be read")
             return None, loader.STOPPED
 
-        def label(step: tf.Tensor, batch: Pair) -> Pair:
+        def label(rank: int, step: tf.Tensor, batch: Pair) -> Pair:
             images = tf.ensure_shape(batch[0], [batch_size, *transform.shape])
             labels = tf.ensure_shape(tf.gather(self._labels, batch[1]), [batch_size])
             if not mixup:
@@ -126,14 +127,17 @@ class ImageSplit:
             images, labels = _mix(images, tf.one_hot(labels, self._classes), mixup, key)
             return tf.cast(images, dtype), labels
 
-        planned = plans.shuffled(
-            self._planned, batch_size, seed=seed, rank=rank, size=size, first_step=first_step
-        )
-        batches = loader.load(planned, batch_size, self._source, view, rescue)
-        endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-        batches = batches.enumerate(first_step).apply(endless)
+        def of_one(rank: int) -> tf.data.Dataset:
+            planned = plans.shuffled(
+                self._planned, batch_size, seed=seed, rank=rank, size=size, first_step=first_step
+            )
+            batches = loader.load(planned, batch_size, self._source, view, rescue)
+            endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+            batches = batches.enumerate(first_step).apply(endless)
+            return deliver(batches, plans.graph_only(functools.partial(label, rank)), size)
+
         steps = plans.steps_per_epoch(len(self._planned), batch_size * size)
-        return Batches(deliver(batches, label, size), steps)
+        return Batches(in_turn(list(map(of_one, workers))), steps)
 
     def for_evaluation(
         self,
@@ -149,9 +153,16 @@ class ImageSplit:
         The last batch may be short, as is one that held a broken image. None is empty.
         """
         _check_arguments(batch_size, dtype)
-        rank, size = place_in_job(rank, size)
+        workers, size = workers_served(rank, size)
+        if len(workers) > 1:
+            each = [
+                self.for_evaluation(transform, batch_size, rank=worker, size=size, dtype=dtype)
+                for worker in workers
+            ]
+            steps = sum(one.steps_per_epoch for one in each)
+            return Batches(in_turn([one.dataset for one in each]), steps)
         view = View(transform, training=False, dtype=dtype)
-        own = self._planned[rank::size]
+        own = self._planned[workers[0] :: size]
 
         def label(images: tf.Tensor, indices: tf.Tensor) -> Pair:
             kept = indices != loader.SKIPPED

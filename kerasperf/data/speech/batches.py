@@ -16,7 +16,7 @@ from kerasperf.data.speech.recordings import Recordings
 from kerasperf.data.speech.schedule import Schedule
 from kerasperf.data.speech.transcripts import Transcripts
 from kerasperf.data.tolerance import MAX_BROKEN_SHARE, most_broken
-from kerasperf.data.worker import place_in_job
+from kerasperf.data.worker import workers_served
 from kerasperf.distribute import job
 from kerasperf.runtime.errors import InputError, StorageError, check_count
 from kerasperf.runtime.notices import notice
@@ -84,7 +84,7 @@ class SpeechBatches:
             raise InputError(
                 f"`max_duration` must be from 0 to {MAX_SECONDS} seconds. Received: {max_duration}."
             )
-        self._rank, self._size = place_in_job(rank, size)
+        self._workers, self._size = workers_served(rank, size)
         self._recordings, self._features, self._alphabet = recordings, features, alphabet
         self._augmentation = augmentation or Augmentation()
         self._seed, self._accumulation = seed, accumulation_steps
@@ -104,11 +104,12 @@ class SpeechBatches:
         self.shapes = list(self._shapes.values())
         self.steps_per_epoch = self._schedule.updates_per_epoch * accumulation_steps
 
-    def batch(self, step: int) -> Arrays:
+    def batch(self, step: int, turn: int = 0) -> Arrays:
         """The features, frames and labels of batch `step`, counted over all epochs."""
         update, micro_batch = divmod(int(step), self._accumulation)
         epoch, length, clips = self._schedule.update(update)
-        own = clips[micro_batch * self._size + self._rank :: self._size * self._accumulation]
+        first = micro_batch * self._size + self._workers[turn]
+        own = clips[first :: self._size * self._accumulation]
         features, frames, labels = empty_batch(*self._shapes[length], self._features.size)
         for row, clip in enumerate(own.tolist()):
             try:
@@ -137,9 +138,9 @@ class SpeechBatches:
         # Given the rows, Keras on JAX would stack the batches of a call, whatever their lengths.
         rows = None if compiles_each_shape() else self.shapes[0][0]
 
-        def batch_or_nothing(step: int) -> Arrays:
+        def batch_or_nothing(place: int) -> Arrays:
             try:
-                return nothing if self._failure else self.batch(step)
+                return nothing if self._failure else self.batch(*divmod(place, len(self._workers)))
             except InputError:  # TensorFlow would log its traceback
                 return nothing
             except StorageError as error:
@@ -153,8 +154,8 @@ class SpeechBatches:
                 frames = tf.ensure_shape(frames, (rows,))
                 return (features, frames), tf.ensure_shape(labels, (rows, None))
 
-        loaded = tf.data.Dataset.counter(first_step).map(
-            lambda step: tuple(gate.call(batch_or_nothing, [step], nothing)),
+        loaded = tf.data.Dataset.counter(first_step * len(self._workers)).map(
+            lambda place: tuple(gate.call(batch_or_nothing, [place], nothing)),
             num_parallel_calls=_STEPS_SIDE_BY_SIDE,
         )
         return delivery.deliver(loaded, arrange, self._size)

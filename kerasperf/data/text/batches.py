@@ -11,7 +11,7 @@ from kerasperf.data.shapes import MULTIPLE, Shape, group_by_shape, round_up
 from kerasperf.data.text.corpus import ParallelCorpus
 from kerasperf.data.text.packing import pack
 from kerasperf.data.text.vocabulary import BOS, EOS, UNK
-from kerasperf.data.worker import place_in_job
+from kerasperf.data.worker import workers_served
 from kerasperf.distribute import job
 from kerasperf.distribute.sharding import as_shard
 from kerasperf.runtime.errors import InputError, check_count
@@ -63,7 +63,7 @@ class TextBatches:
     ) -> None:
         check_count("seed", seed, 0)
         check_count("accumulation_steps", accumulation_steps)
-        self._rank, self._size = place_in_job(rank, size)
+        self._workers, self._size = workers_served(rank, size)
         longest = round_up(int(corpus.lengths.max()))
         batch_rows(longest, batch_tokens, batch_size)
         self._corpus = corpus
@@ -96,12 +96,12 @@ class TextBatches:
 
     def pairs(self, step: int) -> tuple[np.ndarray, tuple[int, int, int]]:
         """The numbers of the pairs in batch `step`, counted over all epochs, and its shape."""
-        rows, shape = self._rows(step)
+        rows, shape = self._rows(step, self._workers[0])
         return np.array([pair for row in rows for pair in row], "int64"), shape
 
-    def batch(self, step: int) -> tuple[np.ndarray, ...]:
+    def batch(self, step: int, turn: int = 0) -> tuple[np.ndarray, ...]:
         """The source and target ids of batch `step`, and with packing their sentences' numbers."""
-        rows, (count, *lengths) = self._rows(int(step))
+        rows, (count, *lengths) = self._rows(int(step), self._workers[turn])
         ids, numbers = ([np.zeros((count, n), "int32") for n in lengths] for _ in range(2))
         for row, pairs in enumerate(rows):
             ends = [0, 0]
@@ -124,8 +124,9 @@ class TextBatches:
         check_count("first_step", first_step, 0)
         gate, nothing = python_calls.gate(), np.zeros((0, 0), np.int32)
 
-        def load(step: Any) -> Any:
-            return tuple(gate.call(self.batch, [step], [nothing] * (4 if self._packed else 2)))
+        def load(place: Any) -> Any:
+            given = [place // len(self._workers), place % len(self._workers)]
+            return tuple(gate.call(self.batch, given, [nothing] * (4 if self._packed else 2)))
 
         rows, *lengths = self.shapes[0] if len(self.shapes) == 1 else (None,) * 3
 
@@ -137,10 +138,12 @@ class TextBatches:
         # Steps in parallel would gain nothing under the GIL, and replan at each epoch's end.
         options.experimental_optimization.map_parallelization = False
         options.experimental_optimization.map_fusion = False
-        loaded = tf.data.Dataset.counter(first_step).map(load).with_options(options)
+        loaded = (
+            tf.data.Dataset.counter(first_step * len(self._workers)).map(load).with_options(options)
+        )
         return delivery.deliver(loaded, arrange, self._size)
 
-    def _rows(self, step: int) -> tuple[list[list[int]], tuple[int, int, int]]:
+    def _rows(self, step: int, rank: int) -> tuple[list[list[int]], tuple[int, int, int]]:
         """The pairs in each row of a batch."""
         epoch, step = divmod(step, self.steps_per_epoch)
         update, micro_batch = divmod(step, self._accumulation)
@@ -148,7 +151,7 @@ class TextBatches:
         kind, turn = order[update]
         # Taking every n-th row spreads the shortfall, so that no update is nearly empty.
         rows = members[kind][turn :: self._updates[kind]]
-        own = rows[micro_batch * self._size + self._rank :: self._parts].tolist()
+        own = rows[micro_batch * self._size + rank :: self._parts].tolist()
         packed = self._packed
         return [packed[row].tolist() if packed else [row] for row in own], self.shapes[kind]
 

@@ -52,6 +52,10 @@ class Engine(abc.ABC):
         """Joins the workers' tensors along axis 0, in rank order. Their lengths may differ."""
 
     @abc.abstractmethod
+    def alltoall(self, matrix: Tensor, name: str) -> Tensor:
+        """Sends row r of a floating-point matrix to rank r. Returns the rows that came, by rank."""
+
+    @abc.abstractmethod
     def broadcast(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
         """Returns rank 0's tensors, bit for bit, whatever their numeric or boolean type."""
 

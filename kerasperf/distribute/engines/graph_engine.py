@@ -74,6 +74,10 @@ class GraphEngine(JobEngine):
         """Joins floating-point tensors along axis 0."""
 
     @abc.abstractmethod
+    def _swap_rows(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
+        """`alltoall`, for a list of one matrix."""
+
+    @abc.abstractmethod
     def _copy_from_first(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
         """Returns rank 0's floating-point tensors, bit for bit."""
 
@@ -90,6 +94,9 @@ class GraphEngine(JobEngine):
 
     def allgather(self, tensor: Tensor, name: str) -> Tensor:
         return self._run(self._allgather, [tensor], name)[0]
+
+    def alltoall(self, matrix: Tensor, name: str) -> Tensor:
+        return self._run(self._swap_rows, [matrix], name)[0]
 
     def broadcast(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
         return self._run(self._broadcast, tensors, name)

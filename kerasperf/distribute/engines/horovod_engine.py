@@ -120,11 +120,14 @@ class HorovodEngine(GraphEngine):
 
     def _scatter(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
         """By an all-to-all, so that the rows are added in rank order under every controller."""
+        return [tf.reduce_sum(self._swap_rows(tensors, call)[0], 0)]
+
+    def _swap_rows(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
         (matrix,) = tensors
-        name = _op_name(call, "scatter")
+        name = _op_name(call, "rows")
         received = hvd.alltoall(matrix[call.zero :], name=name, ignore_name_scope=True)
         call.needed.append(received)
-        return [tf.reduce_sum(tf.ensure_shape(received, matrix.shape), 0)]
+        return [tf.ensure_shape(received, matrix.shape)]
 
     def _sum_on_host(self, tensor: Tensor, call: Call) -> Tensor:
         return self._sum([tensor], call)[0]

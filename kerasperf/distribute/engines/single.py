@@ -19,6 +19,9 @@ class SingleEngine(Engine):
     def allgather(self, tensor: Tensor, name: str) -> Tensor:
         return tensor
 
+    def alltoall(self, matrix: Tensor, name: str) -> Tensor:
+        return matrix
+
     def broadcast(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
         return list(tensors)
 

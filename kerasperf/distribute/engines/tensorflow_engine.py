@@ -62,6 +62,11 @@ class TensorFlowEngine(GraphEngine):
         parts = tf.split(joined, lengths, num=2 * self.size)[::2]
         return tf.reshape(tf.concat(parts, 0), tf.concat([[tf.reduce_sum(rows)], shape[1:]], 0))
 
+    def _swap_rows(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
+        (matrix,) = tensors
+        received = self._collective("rows", tf.reshape(matrix, [-1]), call, self._device)
+        return [tf.reshape(received, matrix.shape)]
+
     def _copy_from_first(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
         # As a sum of rank 0's bits and zeros: the broadcast op cannot send over 2 GB in pieces.
         def add(words: list[Tensor], call: Call) -> list[Tensor]:
@@ -115,6 +120,10 @@ class TensorFlowEngine(GraphEngine):
                 "communication_hint": "nccl" if device == _GPU else "ring",
             }
             with tf.device(device):
+                if kind == "rows":
+                    arguments["input"] = tf.reshape(vector, [self.size, -1])
+                    arguments["communication_hint"] = "nccl" if device == _GPU else "auto"
+                    return tf.raw_ops.CollectiveAllToAllV2(**arguments)
                 if kind != "sum":
                     return tf.raw_ops.CollectiveGatherV2(**arguments)
                 return tf.raw_ops.CollectiveReduceV2(

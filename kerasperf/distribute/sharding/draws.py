@@ -20,7 +20,7 @@ from kerasperf.distribute import job
 from kerasperf.distribute.sharding.fingerprints import gather
 from kerasperf.distribute.sharding.kinds import comes_from
 
-_lock = threading.RLock()  # the global generators serve one `Draws` at a time
+lock = threading.RLock()  # the global generators serve one `Draws` at a time
 _entropy: Callable[[int], int] = secrets.randbits
 os.register_at_fork(after_in_child=lambda: set_entropy(secrets.randbits))  # or loaders draw alike
 
@@ -82,7 +82,8 @@ def mixed(*numbers: int) -> int:
 
 def new_seed() -> int:
     """It repeats from run to run if NumPy's global generator is seeded."""
-    return int(np.random.randint(1, 2**31 - 1))
+    with lock:
+        return int(np.random.randint(1, 2**31 - 1))
 
 
 def common_seed() -> int:
@@ -110,14 +111,14 @@ class Draws:
             self._torch_state = type(self._torch)().manual_seed(mixed(seed, 3)).get_state()
 
     def __enter__(self) -> None:
-        _lock.acquire()
+        lock.acquire()
         self._swap()
         self._outer_entropy = set_entropy(self._entropy.getrandbits)
 
     def __exit__(self, *_: object) -> None:
         set_entropy(self._outer_entropy)
         self._swap()
-        _lock.release()
+        lock.release()
 
     def _swap(self) -> None:
         python, numpy = random.getstate(), mtrand.get_bit_generator()
@@ -137,7 +138,7 @@ def as_on_first(generators: Sequence[Any], *, rewind: bool = False) -> Iterator[
     Rank 0's go on from there, unless they are to `rewind`. Collective.
     """
     first, seed = first_states(generators), gather(_entropy(31))[0]
-    with _lock:
+    with lock:
         own = list(map(state_of, generators))
         set_states(generators, first)
         entropy = set_entropy(random.Random(seed).getrandbits)

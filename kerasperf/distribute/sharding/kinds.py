@@ -12,6 +12,7 @@ import keras
 class Origin(enum.Enum):
     PART = "kp.shard made it"
     OWN = "it is said to be this worker's own"
+    DEALT = "it has a batch for each of this process's workers in turn"
 
 
 # By `id`, since arrays have no hash, and neither they nor generators take attributes.

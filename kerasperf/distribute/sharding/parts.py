@@ -14,6 +14,7 @@ from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.settings import with_data_threads
 
 _reading = 0
+_has_stood_aside = False
 
 
 def shard(dataset: Any, *, even: bool = False) -> Any:
@@ -21,7 +22,8 @@ def shard(dataset: Any, *, even: bool = False) -> Any:
 
     `fit`, `evaluate` and `predict` do this themselves. Call it to divide the data at an earlier
     point, such as its file names, or for a loop of your own. All workers call it together, and
-    any shuffle that came before it is made the same on all.
+    any shuffle that came before it is made the same on all. With virtual workers it returns the
+    data whole, and `fit` divides it.
 
         files = kp.shard(tf.data.Dataset.list_files("train-*.tfrecord"))
         model.fit(files.interleave(tf.data.TFRecordDataset).map(decode).batch(64))
@@ -33,6 +35,13 @@ def shard(dataset: Any, *, even: bool = False) -> Any:
             Those that would be one short repeat an element of the last round. It is for arrays,
             lists and a `tf.data.Dataset`.
     """
+    global _has_stood_aside
+    if job.is_exact():
+        if is_dataset(dataset):
+            return handler_of(dataset).left_whole(dataset)
+        handler_of(dataset)
+        _has_stood_aside = True  # what is built from it cannot be recognised
+        return dataset
     if isinstance(dataset, tuple) and dataset and all(map(is_dataset, dataset)):
         return tuple(shard(member, even=even) for member in dataset)
     if job.size() > 1 and origin(dataset):
@@ -41,6 +50,17 @@ def shard(dataset: Any, *, even: bool = False) -> Any:
     if job.size() > 1 and is_together and kind_of(dataset):
         dataset, _ = compare(dataset, declared=True)
     return part_of(dataset, job.rank(), job.size(), even=even)
+
+
+def is_left_whole(data: Any) -> bool:
+    """Whether `shard` may have left it whole, so that the script counts each worker's steps."""
+    is_noted = is_dataset(data) and handler_of(data).is_left_whole(data)
+    return job.is_exact() and (is_noted or _has_stood_aside)
+
+
+def as_dealt(dataset: Any) -> Any:
+    """`as_shard`, for data that has a batch for each of this process's workers in turn."""
+    return mark(dataset, Origin.DEALT)
 
 
 def as_shard(dataset: Any) -> Any:

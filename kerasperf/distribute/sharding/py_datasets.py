@@ -1,6 +1,7 @@
 """`keras.utils.PyDataset`: a worker asks only for the batches that are its own."""
 
 import dis
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -78,6 +79,64 @@ class Part(keras.utils.PyDataset):
         held = holdings.Survey.of(self.whole).generators
         with draws.as_on_first([*draws.global_generators(), *held]):
             method()
+
+
+class Dealt(Part):
+    """The batches of several of `size` workers, in turn.
+
+    Args:
+        seed: With one, each batch is made with random draws that depend only on its place.
+        shuffles: Whether each worker's batches come in the order that Keras would give its `Part`.
+    """
+
+    def __init__(
+        self, whole: Any, workers: range, size: int, seed: int | None, shuffles: bool
+    ) -> None:
+        super().__init__(whole, workers[0], size)
+        self._served, self._seed, self._shuffles = workers, seed, shuffles
+        self._held = list(holdings.Holdings(whole).generators.values())
+        self._epoch = self._pass = 0  # the second is the epoch in which the open pass began
+        self._orders: dict[tuple[int, int], list[int]] = {}
+
+    @property
+    def num_batches(self) -> int | None:
+        count = self.whole.num_batches
+        return count and sum(len(range(worker, count, self._size)) for worker in self._served)
+
+    def __getitem__(self, index: int) -> Any:
+        if index == 0:
+            self._pass = self._epoch
+        place, turn = divmod(index, len(self._served))
+        worker = self._served[turn]
+        if self._shuffles and (count := self.whole.num_batches):
+            place = self._order(len(range(worker, count, self._size)))[place]
+        index = place * self._size + worker
+        if self._seed is None:
+            return self.whole[index]
+        with draws.Draws(seed := draws.mixed(self._seed, self._pass, index)):
+            states = list(map(draws.state_of, self._held))
+            draws.reseed(self._held, seed)
+            try:
+                return self.whole[index]
+            finally:
+                draws.set_states(self._held, states)
+
+    def on_epoch_begin(self) -> None:
+        with draws.lock:  # a thread may still be making a batch
+            super().on_epoch_begin()
+        if self.workers > 1 or self.use_multiprocessing:  # each epoch is then a new pass
+            self._pass = self._epoch
+
+    def on_epoch_end(self) -> None:
+        with draws.lock:
+            super().on_epoch_end()
+        self._epoch, self._orders = self._epoch + 1, {}
+
+    def _order(self, count: int) -> list[int]:
+        if (self._pass, count) not in self._orders:
+            random.Random(self._pass).shuffle(order := list(range(count)))
+            self._orders[self._pass, count] = order
+        return self._orders[self._pass, count]
 
 
 def ignores_the_index(data: keras.utils.PyDataset) -> bool:

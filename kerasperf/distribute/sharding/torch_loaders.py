@@ -34,14 +34,15 @@ def compare(loader: Any, *, declared: bool) -> tuple[Any, bool]:
 
 def part(loader: Any, rank: int, size: int) -> Any:
     if _is_a_stream(loader):
-        own = torch.utils.data.DataLoader(
-            _Stream(_Share(loader, loader.dataset, rank, size, 1)),
-            batch_size=None,
-            collate_fn=lambda batch: batch,
-        )
-    else:
-        order = _order_of(loader)
-        own = _like(loader, _Share(order, order, rank, size, _AT_ONCE))
+        return with_common_draws(loader, rank, size)
+    order = _order_of(loader)
+    return mark(_like(loader, _Share(order, order, rank, size, _AT_ONCE)), Origin.PART)
+
+
+def with_common_draws(loader: Any, rank: int = 0, size: int = 1) -> Any:
+    """Every process loads all of it alike, and keeps that share of the batches."""
+    batches = _Stream(_Share(loader, loader.dataset, rank, size, 1))
+    own = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
     return mark(own, Origin.PART)
 
 
@@ -65,7 +66,7 @@ class _Share:
     def __init__(self, whole: Any, holder: Any, rank: int, size: int, at_once: int) -> None:
         self.whole, self._rank, self._size, self._at_once = whole, rank, size, at_once
         self._held = list(holdings.Holdings(holder).generators.values())
-        self._seed, self._passes = draws.common_seed() if job.size() > 1 else 0, 0
+        self._seed, self._passes = draws.common_seed() if job.workers() > 1 else 0, 0
 
     def __len__(self) -> int:
         return len(range(self._rank, len(self.whole), self._size))

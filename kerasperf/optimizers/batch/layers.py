@@ -13,7 +13,7 @@ from kerasperf.backend import internals
 from kerasperf.backend.adapter import replaced, wrap_class
 from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.distribute import job
-from kerasperf.optimizers.batch.part import Part
+from kerasperf.optimizers.batch.part import Part, worker
 
 
 def synchronized_norms(model: keras.Model) -> list[keras.layers.BatchNormalization]:
@@ -76,11 +76,10 @@ def _moments(
     mean = ops.sum(ops.where(is_real, inputs, 0), axes, keepdims=True) / ops.maximum(count, 1)
     squares = ops.sum(ops.square(ops.where(is_real, inputs - mean, 0)), axes)
     table = ops.stack([ops.reshape(count, [-1]), ops.reshape(mean, [-1]), squares])[:, None]
-    if job.size() > 1:
+    if job.workers() > 1:
         # A row for each worker, since sums of squares would lose a small variance to rounding.
-        table = part.total(
-            ops.pad(table, [[0, 0], [job.rank(), job.size() - job.rank() - 1], [0, 0]])
-        )
+        is_own = ops.equal(ops.arange(job.workers()), worker(table))[:, None]
+        table = part.total(ops.where(is_own, table, 0))
     counts, means, squares = ops.unstack(table)
     count = ops.maximum(ops.sum(counts, 0), 1)
     mean = ops.sum(counts * means, 0) / count

@@ -12,6 +12,7 @@ from kerasperf import backend
 from kerasperf.backend.interface.steps import Batch, is_filler
 from kerasperf.backend.interface.tensors import Tensor
 from kerasperf.distribute import job, replicas
+from kerasperf.distribute.virtual import rounds
 
 
 class CollectiveInXlaError(Exception):
@@ -26,18 +27,30 @@ def examples_in(batch: Batch) -> Tensor:
     return ops.cast(ops.shape(sized[0])[0] if sized else 1, "float32")
 
 
-def totals(tensors: Sequence[Tensor], name: str) -> list[Tensor]:
+def totals(tensors: Sequence[Tensor], name: str, *, is_awaited: bool = True) -> list[Tensor]:
     """Each tensor's sum over the workers, in one collective. Their shapes are fixed."""
-    if job.size() == 1 or not tensors:
+    if job.workers() == 1 or not tensors:
         return list(tensors)
     flat = [ops.reshape(ops.cast(tensor, backend.tensors.WIDEST_FLOAT), [-1]) for tensor in tensors]
-    total = replicas.total(ops.concatenate(flat), name)
+    total = replicas.total(ops.concatenate(flat), name, is_awaited=is_awaited)
     ends = list(itertools.accumulate(math.prod(tensor.shape) for tensor in tensors))
     pieces = ops.split(total, ends[:-1]) if len(ends) > 1 else [total]
     return [
         ops.cast(ops.reshape(piece, tensor.shape), tensor.dtype)
         for piece, tensor in zip(pieces, tensors, strict=True)
     ]
+
+
+def worker(after: Tensor) -> Tensor:
+    """The number of the worker whose step this is. `after` is any tensor of the step."""
+    return rounds.worker(after) if job.is_virtual() else job.rank()
+
+
+def joined(name: str, rows: Tensor, count: Tensor | None) -> Tensor:
+    """Those of all workers, in order: `count` of them, or one of each."""
+    if job.is_virtual():
+        return rounds.joined(rows, name, job.workers() if count is None else count)
+    return job.engine().allgather(rows, name)
 
 
 @dataclasses.dataclass

@@ -26,7 +26,7 @@ from kerasperf.backend.interface.reductions import Reduction
 from kerasperf.backend.interface.tensors import Tensor
 from kerasperf.distribute import job
 from kerasperf.optimizers.batch.layers import synchronized_norms
-from kerasperf.optimizers.batch.part import Part, totals
+from kerasperf.optimizers.batch.part import Part, joined, totals, worker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Terms:
 
     def __init__(self, model: keras.Model, part: Part, micro_batches: int, passes: int = 0) -> None:
         self._model, self._part, self._passes = model, part, passes
-        self._micro_batches, self._parts = micro_batches, job.size() * micro_batches
+        self._micro_batches, self._parts = micro_batches, job.workers() * micro_batches
         self.is_watching = self._parts > 1
         self._compiled_calls = 0
         self._place: int | None = None  # of the running call's loss
@@ -186,7 +186,7 @@ class Terms:
             return _with_gradient(
                 value, value, ops.divide_no_nan(amount, part.examples) * is_its_pass
             )
-        if job.size() == 1:
+        if job.workers() == 1:
             return value
         own = part.counted(amount * ops.stop_gradient(_float(ops.sum(value))))
         examples, total, amounts = totals([part.examples, own, amount], part.next_name())
@@ -198,7 +198,7 @@ class Terms:
         self, loss: Callable[..., Tensor], value: Tensor, predicted: Any, others: Any
     ) -> Tensor:
         """For a loss that is no sum or mean of the examples' losses, such as Dice."""
-        if job.size() == 1:
+        if job.workers() == 1:
             return value
         part, name = self._part, self._part.next_name()
 
@@ -212,8 +212,8 @@ class Terms:
             of_rows,
             predicted,
             others,
-            lambda tensor: job.engine().allgather(tensor, name),
-            rank=job.rank(),
+            functools.partial(joined, name),
+            rank=worker,
             counts=not part.is_filler,
         )
         pairs = zip(keras.tree.flatten(predicted), keras.tree.flatten(gradients), strict=True)

@@ -70,6 +70,7 @@ class Shards:
     @property
     def are_possible(self) -> bool:
         is_allowed = job.size() > 1 and self._optimizer.shard_optimizer is not False
+        is_allowed = is_allowed and not job.is_virtual()
         return is_allowed and obstacle_in(self._optimizer.inner_optimizer) is None
 
     @property
@@ -93,7 +94,8 @@ class Shards:
             return
         inner, state = self._optimizer.inner_optimizer, self._state
         if not self.are_possible:
-            if job.size() > 1 and (obstacle := obstacle_in(inner)):
+            obstacle = "it has virtual workers" if job.is_virtual() else obstacle_in(inner)
+            if job.size() > 1 and obstacle:
                 notice(f"every worker keeps the optimizer's whole state: {obstacle}.")
             return
         grains = [WHOLE] * len(state.trained)

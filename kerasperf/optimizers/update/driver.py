@@ -44,7 +44,7 @@ class Driver:
     def __init__(self, update: Update, state: State, scaler: LossScale) -> None:
         self._update, self._state = update, state
         self.workers, self.has_open_window = update.workers, update.has_open_window
-        self.shards = update.shards
+        self.shards, self.window = update.shards, state.window
         self._guard = Guard(state, scaler, update.workers.values_in_rows)
         self._statistics: KeptStatistics | None = None
         self._model: Callable[[], keras.Model | None] = lambda: None
@@ -58,11 +58,7 @@ class Driver:
         if not backend.steps.ASSIGNS_IN_PLACE:
             adapter.wrap_step(settling, functools.partial(settling, model))
         if job.size() > 1 or job.has_peers():
-            find_sparse_in(model)
-            for phase in PHASES:
-                cuts = backend.steps.CUTS_AT_COLLECTIVES
-                compiler = backend.steps.cut if cuts else functools.partial(_in_xla, model, phase)
-                adapter.compile_step_with(compiler, phase)
+            make_room_for_collectives(model)
 
     def sync(self) -> None:
         """Makes the optimizer's variables current, in the middle of an epoch too."""
@@ -107,6 +103,11 @@ class Driver:
         self.shards.forget_loaded()
         self._catch_up()
 
+    def remember_statistics(self) -> None:
+        """Is called when they have been assigned to."""
+        if self._statistics is not None:
+            self._statistics.remember()
+
     def apply(
         self,
         offered: Sequence[Tensor],
@@ -116,7 +117,7 @@ class Driver:
         scaled: bool,
     ) -> None:
         """Is called within the step."""
-        is_whole = job.size() == 1 and not self._state.sums
+        is_whole = job.workers() == 1 and not self._state.sums
         shares = (1.0, 1.0) if step is None or is_whole else step.shares
         gradients = self._update.densify(offered, variables, shares, scaled=scaled)
         if backend.steps.is_rehearsing():
@@ -139,20 +140,25 @@ class Driver:
         if in_place and model is not None and model.train_function is not None:
             is_hooked = True
             self._hook(model, is_running=True)
-        if is_ours and not backend.tensors.is_tracing():
+        if is_ours and not (backend.tensors.is_tracing() or job.is_virtual()):
             self._has_checked = True
             self._guard.check(1, lambda: self._weights_of(model), _values_of, lambda: None)
         elif not is_hooked:
             self._guard.require_in_trace()
 
     def _finish(self, gradients: Gradients, examples: Tensor, *, xla: bool = False) -> None:
-        if job.size() > 1 and backend.tensors.is_compiling():
+        if job.workers() > 1 and backend.tensors.is_compiling():
             raise JobError(
                 "Gradients cannot be exchanged inside XLA, so call the optimizer outside any "
                 "function that has jit_compile=True."
             )
         if self._statistics is not None:
             self._statistics.settle(f"{self.workers.name}.statistics", examples)
+        if job.is_virtual():
+            # A step of the user's own may go on to use the new weights.
+            model = self._model()
+            is_awaited = model is None or not is_stock(model)
+            gradients = self.workers.sum_virtual(gradients, is_awaited=is_awaited)
         self._update.take(gradients, xla=xla)
 
     def _prepare(self, model: keras.Model | None) -> bool:
@@ -162,7 +168,7 @@ class Driver:
         statistics = statistics_in_place(model)
         known = [] if self._statistics is None else self._statistics.variables
         is_new = list(map(id, statistics)) != list(map(id, known))
-        starts = job.size() > 1 and not self.workers.started
+        starts = job.workers() > 1 and not self.workers.started
         with tensors.untraced():
             if is_new and model is not None:
                 self._statistics = KeptStatistics(model, statistics) if statistics else None
@@ -189,8 +195,7 @@ class Driver:
         self._has_started = True
         self._update.start()
         self._guard.start()
-        if self._statistics is not None:
-            self._statistics.remember()
+        self.remember_statistics()
 
     def _weights_of(self, model: keras.Model | None) -> list[Variable]:
         return self._state.trained if model is None else model.trainable_weights
@@ -211,7 +216,7 @@ class Driver:
 
     def _hook(self, model: keras.Model, *, is_running: bool) -> None:
         self._history = getattr(model, "history", None) if is_running else self
-        if job.size() > 1:
+        if job.workers() > 1:
             make_saves_atomic(model)
         Adapter.of(model).add_hook(self, functools.partial(self._guarded, model))
 
@@ -223,7 +228,7 @@ class Driver:
         if history is not self._history or _is_one_batch(iterator):
             self._history = history
             adapter.sync()
-            if job.size() > 1 and not (self.workers.started or backend.steps.ASSIGNS_IN_PLACE):
+            if job.workers() > 1 and not (self.workers.started or backend.steps.ASSIGNS_IN_PLACE):
                 self.workers.start(model)
             self._catch_up()
         self._has_checked = False
@@ -248,6 +253,15 @@ class Driver:
             Adapter.of(model).sync()
             self._state.grow(error.groups)
         return run(again)
+
+
+def make_room_for_collectives(model: keras.Model) -> None:
+    """Has the model's steps compiled on either side of them, from when they are next made."""
+    find_sparse_in(model)
+    for phase in PHASES:
+        cuts = backend.steps.CUTS_AT_COLLECTIVES
+        compiler = backend.steps.cut if cuts else functools.partial(_in_xla, model, phase)
+        Adapter.of(model).compile_step_with(compiler, phase)
 
 
 def _in_xla(model: keras.Model, phase: Phase, step: StepFunction) -> StepFunction:

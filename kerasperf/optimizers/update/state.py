@@ -91,6 +91,11 @@ class State:
         """All are 0 unless the window is open."""
         return [self.micro_steps, *([self.piece] if self.pieces > 1 else [])]
 
+    def window(self) -> list[Variable]:
+        """All the sums of the open window."""
+        groups = [(self.window_weight, self.sums), *self.groups]
+        return [variable for weight, sums in groups for variable in (weight, *sums)]
+
     def grow(self, groups: int) -> None:
         """Makes room for that many. Only a step can tell how many a model has."""
         for group in range(len(self.groups), groups):

@@ -85,7 +85,7 @@ class KeptStatistics:
             values, is_good = _settled(variables, backend.tensors.value_of(kept), name, examples)
             kept.assign(values)
             write = functools.partial(_write, variables, values)
-            if job.size() > 1:
+            if job.workers() > 1:
                 write()
             else:
                 backend.tensors.select(is_good, lambda: None, write)
@@ -129,9 +129,9 @@ def _settled(
 ) -> tuple[Tensor, Tensor]:
     """The job's values, or `before` if anything has ceased to be finite; and whether the first."""
     values = _joined(variables)
-    if job.size() > 1:
+    if job.workers() > 1:
         values = _of_job(values, before, name, examples, adds=variables[0].aggregation == "sum")
-    is_good = ops.greater(1 if job.size() > 1 else examples, 0)  # a filler leaves no mark
+    is_good = ops.greater(1 if job.workers() > 1 else examples, 0)  # a filler leaves no mark
     if "float" in variables[0].dtype:
         is_finite = ops.logical_or(ops.isfinite(values), ops.logical_not(ops.isfinite(before)))
         is_good = ops.logical_and(is_good, ops.all(is_finite))
@@ -144,7 +144,7 @@ def _of_job(values: Tensor, before: Tensor, name: str, examples: Tensor, *, adds
     origin = before if adds or not is_float else ops.zeros_like(before)
     weight = ops.cast(ops.greater(examples, 0) if adds else examples, wide)
     own = ops.where(weight > 0, ops.cast(values - origin, wide) * weight, 0)
-    total, weights = totals([own, weight], name)
+    total, weights = totals([own, weight], name, is_awaited=False)
     change = total if adds else ops.divide_no_nan(total, weights)
     settled = origin + ops.cast(change if is_float else ops.round(change), before.dtype)
     return ops.where(weights > 0, settled, before)

@@ -73,13 +73,13 @@ class Update:
 
     def takes_rows(self, variable: Variable) -> bool:
         """Whether a sparse gradient of it is applied as rows. All workers say the same."""
-        is_sent_whole = job.size() > 1 and self._optimizer.sparse == "dense"
+        is_sent_whole = job.is_virtual() or (job.size() > 1 and self._optimizer.sparse == "dense")
         if is_sent_whole or self._state.pieces > 1 or is_narrow(variable):
             return False
         return takes_rows(self._optimizer.inner_optimizer, variable) and not self.shards.are_in_use
 
     def _keeps_rows(self, variable: Variable) -> bool:
-        if job.size() == 1 and self._state.sums and backend.tensors.is_compiling():
+        if not _exchanges() and self._state.sums and backend.tensors.is_compiling():
             return False  # XLA must know ahead how many rows a window will have
         # Otherwise the host counts a window's rows as it closes.
         is_counted = backend.rows.NUMBER_MAY_VARY or not self._state.sums
@@ -170,7 +170,7 @@ class Update:
     def _with_rows(self, then: Callable[[Gradients], None], last: Gradients) -> None:
         """Gives `then` the indices of the whole window, in a form that the workers can join."""
         state, tables = self._state, sorted(last.indices)
-        if backend.rows.NUMBER_MAY_VARY or not (state.sums or job.size() > 1):
+        if backend.rows.NUMBER_MAY_VARY or not (state.sums or _exchanges()):
             all_sums = [state.sums, *(own for _, own in state.groups)]
             indices = {
                 place: state.touched[place].indices(state.steps, [own[place] for own in all_sums])
@@ -178,7 +178,7 @@ class Update:
             }
             then(dataclasses.replace(last, indices=indices or last.indices))
             return
-        if job.size() > 1:
+        if _exchanges():
             present = self._accumulated if state.sums else last.dense
             sparse = self.workers.sparse_among(last.places, present, self._most_rows)
             tables = [place for place in sparse if self.takes_rows(state.trained[place])]
@@ -203,7 +203,8 @@ class Update:
         if state.groups:
             weights = [state.window_weight, *(weight for weight, _ in state.groups)]
             values = list(map(backend.tensors.value_of, weights))
-            first, *amounts = totals(values, f"{self.workers.name}.amounts")
+            name = f"{self.workers.name}.amounts"
+            first, *amounts = totals(values, name) if _exchanges() else values
             for amount, (_, own) in zip(amounts, state.groups, strict=True):
                 factor = ops.divide_no_nan(first, amount)
                 for place in places:
@@ -226,7 +227,7 @@ class Update:
             else ops.ones((), "float32")
         )
         dense, indices, sparse = gradients.dense, gradients.indices, set(self._most_rows)
-        if job.size() > 1:
+        if _exchanges():
             factors = (*gradients.shares, scale)
             own = {p: Rows(indices[p], g) if p in indices else g for p, g in dense.items()}
             if backend.rows.NUMBER_MAY_VARY:
@@ -244,7 +245,7 @@ class Update:
             )
             indices = {p: g.indices for p, g in found.items() if isinstance(g, Rows)}
             dense = {p: g.values if p in indices else g for p, g in found.items()}
-        elif gradients.scaled or self._state.sums:
+        elif gradients.scaled or self._state.sums or job.is_virtual():
             shares = (ops.convert_to_tensor(share, "float32") for share in gradients.shares)
             factor = ops.divide_no_nan(*shares) / scale
             dense = {place: g * ops.cast(factor, g.dtype) for place, g in dense.items()}
@@ -327,3 +328,8 @@ class Update:
             state.skipped_in_a_row.assign_add(1)
 
         backend.tensors.select(ops.isfinite(ops.sum(squares)), go_on, skip)
+
+
+def _exchanges() -> bool:
+    """Whether the update averages over the workers. Virtual ones have been summed before it."""
+    return job.size() > 1 and not job.is_virtual()

@@ -18,7 +18,9 @@ from kerasperf.distribute.saves import make_saves_atomic
 from kerasperf.optimizers.masters.masters import update_dtype
 from kerasperf.optimizers.shards.layout import Layout
 from kerasperf.optimizers.shards.shards import Shards
+from kerasperf.optimizers.update.gradients import Gradients
 from kerasperf.optimizers.update.state import State
+from kerasperf.optimizers.update.virtual_sums import VirtualSums
 from kerasperf.runtime.errors import JobError
 
 _numbers = itertools.count()
@@ -38,6 +40,7 @@ class Workers:
         self._name: str | None = None
         self._kinds: dict[tuple[int, ...], list[int]] = {}
         self._exchanges: dict[Any, Exchange] = {}
+        self._virtual = VirtualSums()
         self.started = False
 
     @property
@@ -73,9 +76,16 @@ class Workers:
         if self._shards.layout is not None:
             self._shards.start(self.name)
         if model is not None and not self.started:
-            replicas.separate_seeds(model)
+            if not job.is_virtual():  # or each step does
+                replicas.separate_seeds(model)
             make_saves_atomic(model)
         self.started = True
+
+    def sum_virtual(self, gradients: Gradients, *, is_awaited: bool) -> Gradients:
+        """The sums over all virtual workers; a gradient that is missing counts as 0."""
+        kinds = self._agree(gradients.places, gradients.dense, ())
+        slots = {p: self._slot(p, _DENSE, False) for p, kind in kinds.items() if kind != _ABSENT}
+        return self._virtual.of(gradients, slots, self.name, is_awaited=is_awaited)
 
     def average(
         self,
@@ -146,6 +156,7 @@ class Workers:
     def report(self) -> dict[str, Any] | None:
         """The sum of `Exchange.report` over this optimizer's exchanges, if it has had any."""
         reports = [exchange.report() for exchange in self._exchanges.values()]
+        reports += self._virtual.reports()
         if not reports:
             return None
         routes: dict[str, dict[str, int]] = {}
@@ -187,7 +198,8 @@ class Workers:
         self, places: tuple[int, ...], present: Container[int], sparse: Container[int]
     ) -> dict[int, int]:
         own = [_DENSE + (place in sparse) if place in present else _ABSENT for place in places]
-        if not backend.tensors.is_tracing() or places not in self._kinds:
+        # Processes have different numbers of virtual workers, and so of eager steps.
+        if places not in self._kinds or not (backend.tensors.is_tracing() or job.is_virtual()):
             with backend.tensors.untraced():
                 found = job.engine().gather_objects([places, own], "layout")
             if any(tuple(theirs) != places for theirs, _ in found):

@@ -13,7 +13,9 @@ from kerasperf.backend.epochs import Epochs, NoBatches
 from kerasperf.distribute import job, sharding
 from kerasperf.distribute.sharding import arrays, draws, generators, holdings, parts, py_datasets
 from kerasperf.distribute.sharding.fingerprints import agree, gather
-from kerasperf.distribute.sharding.kinds import is_array, kind_of
+from kerasperf.distribute.sharding.kinds import Origin, is_array, kind_of
+from kerasperf.runtime.errors import JobError
+from kerasperf.training.feeding import dealing
 
 
 @dataclasses.dataclass
@@ -23,12 +25,16 @@ class Plan:
     Attributes:
         is_same: Whether every worker was given all of it. None if that is still open.
         is_divided: Whether a worker's part of it has been taken.
+        is_dealt: Whether it has a batch for each of this process's virtual workers in turn.
+        is_left_whole: Whether the script has meant to divide it, and counts each worker's steps.
         checks: To be called together, after an epoch.
     """
 
     trains: bool
     is_same: bool | None = None
     is_divided: bool = False
+    is_dealt: bool = False
+    is_left_whole: bool = False
     checks: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
@@ -40,6 +46,8 @@ def before_keras(given: tuple[Any, ...], plan: Plan, *, is_split: bool = False) 
     """
     arrays.forget_fellows()
     x, kind = given[0], kind_of(given[0])
+    plan.is_dealt = parts.origin(x) is Origin.DEALT
+    plan.is_left_whole = parts.is_left_whole(x)
     leaves = keras.tree.flatten(given)
     are_arrays = x is not None and all(leaf is None or is_array(leaf) for leaf in leaves)
     found = gather([are_arrays, kind, are_arrays and parts.origin(tuple(leaves)) is not None])
@@ -53,8 +61,9 @@ def before_keras(given: tuple[Any, ...], plan: Plan, *, is_split: bool = False) 
         return keras.tree.pack_sequence_as(given, list(leaves))
     if agree(found, 1) and kind == "generators":
         x, plan.is_same = sharding.compare(x)
-        if plan.is_same:
-            x, plan.is_divided = sharding.part_of(x, job.rank(), job.size()), True
+        plan.is_divided = plan.is_same
+        if plan.is_same and not job.virtual():
+            x = sharding.part_of(x, job.rank(), job.size())
         plan.checks += [trail.check for trail in generators.trails_of(x)]
     x, is_empty = _unless_empty(x)
     is_empty_on = gather(is_empty)
@@ -63,11 +72,41 @@ def before_keras(given: tuple[Any, ...], plan: Plan, *, is_split: bool = False) 
     return NoBatches(x) if is_empty and not all(is_empty_on) else x, *given[1:]
 
 
-def divide(epochs: Epochs, plan: Plan, during_fit: contextlib.ExitStack) -> None:
-    """Leaves `epochs` with this worker's batches. Collective."""
-    data, rank, size = epochs.data, job.rank(), job.size()
-    if not agree(gather(kind := kind_of(data))) or kind is None:
-        return
+def divide(epochs: Epochs, plan: Plan, during_fit: contextlib.ExitStack) -> dealing.Stream | None:
+    """Leaves `epochs` with this process's batches. Collective.
+
+    Returns:
+        How to deal them out, if there are virtual workers.
+    """
+    stream = dealing.Stream(job.own_workers(), lambda: length_of(epochs))
+    if plan.is_divided:  # a generator
+        stream.served = range(job.virtual_size())
+    if agree(gather(kind := kind_of(epochs.data))) and kind is not None:
+        _take_part(epochs, plan, stream, during_fit)
+    if (virtual := job.virtual()) is None:
+        return None
+    if not (plan.is_divided or plan.is_dealt) and plan.trains:
+        _allow_own_data(epochs, virtual)
+    return stream if plan.is_divided or plan.is_dealt or job.is_virtual() else None
+
+
+def _allow_own_data(epochs: Epochs, virtual: job.Virtual) -> None:
+    """It keeps the global batch only if each process can stand for as many workers."""
+    if virtual.is_exact and job.size() > 1:
+        raise JobError(
+            "The processes have different training data, so the virtual workers' batches would "
+            "depend on their number. Give all processes all the data: fit divides it."
+        )
+    if virtual.count % job.size():
+        job.set_virtual(None)
+    elif epochs.steps and virtual.steps:
+        epochs.steps = virtual.steps
+
+
+def _take_part(
+    epochs: Epochs, plan: Plan, stream: dealing.Stream, during_fit: contextlib.ExitStack
+) -> None:
+    data, kind, own = epochs.data, kind_of(epochs.data), job.own_workers()
     if kind == "tf_data" and not plan.trains:
         from kerasperf.distribute.sharding.tf_data.dividing import without_repeats
 
@@ -77,10 +116,14 @@ def divide(epochs: Epochs, plan: Plan, during_fit: contextlib.ExitStack) -> None
         plan.is_same = is_same and plan.is_same is None
     if plan.is_same and not plan.is_divided:
         plan.is_divided = True
-        if kind == "arrays" and agree(gather(epochs.batch_size)) and epochs.can_deal_batches():
+        in_batches = kind == "arrays" and agree(gather(epochs.batch_size))
+        if in_batches and epochs.can_deal_batches() and len(own) == 1:
             _replace(epochs, data)
-            return epochs.deal_batches(rank, size)
-        data = sharding.part_of(data, rank, size)
+            return epochs.deal_batches(own[0], job.virtual_size())
+        if job.virtual():
+            data = dealing.own_part(epochs, data, stream)
+        else:
+            data = sharding.part_of(data, job.rank(), job.size())
     _replace(epochs, data)
     if kind == "tf_data":
         from kerasperf.distribute.sharding.tf_data.fixed_orders import fill_caches
@@ -89,7 +132,7 @@ def divide(epochs: Epochs, plan: Plan, during_fit: contextlib.ExitStack) -> None
         fill_caches(data)
         sources = [source for source in sources_in(data) if source.is_same]
         plan.checks += [source.check for source in sources] if agree(gather(len(sources))) else []
-    if plan.trains:
+    if plan.trains and not (job.virtual() and (job.is_exact() or kind != "py_datasets")):
         _draw_apart(epochs, during_fit)
 
 
@@ -124,7 +167,8 @@ def _draw_apart(epochs: Epochs, during_fit: contextlib.ExitStack) -> None:
         drawing = [*draws.global_generators(), *held]
         states = gather(list(map(draws.state_of, drawing)))
         alike = [one for one, *found in zip(drawing, *states, strict=True) if agree(found)]
-        for name in () if sharding.is_part(data) else ("on_epoch_begin", "on_epoch_end"):
+        is_part = isinstance(data, py_datasets.Part)
+        for name in () if is_part else ("on_epoch_begin", "on_epoch_end"):
             if all(gather(py_datasets.is_overridden(data, name))):
                 epochs.around(name, lambda: draws.as_on_first(alike))
         during_fit.enter_context(draws.apart(held))

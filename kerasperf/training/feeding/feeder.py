@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,10 +15,11 @@ from kerasperf.backend.epochs import Epochs, call_of
 from kerasperf.backend.interface.steps import Batch, Logs, Phase
 from kerasperf.callbacks.checkpoint.callback import before_reading_generator
 from kerasperf.distribute import job
+from kerasperf.distribute.sharding import parts
 from kerasperf.distribute.sharding.fingerprints import gather
-from kerasperf.distribute.sharding.parts import reading
 from kerasperf.optimizers.batch.layers import recurrent_states
 from kerasperf.runtime.errors import JobError
+from kerasperf.training.arguments import Arguments
 from kerasperf.training.feeding import dividing
 from kerasperf.training.feeding.dividing import Plan
 from kerasperf.training.feeding.lending import pattern_from
@@ -52,16 +52,14 @@ class Feeder:
 
     def _fit(self, fit: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         plan, validation = Plan(trains=True), Plan(trains=False)
-        given = _Arguments(keras.Model.fit, arguments, options)
+        given = Arguments(keras.Model.fit, arguments, options)
         if isinstance(given.get("x"), types.GeneratorType):
-            callbacks = given.get("callbacks")
-            callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
-            before_reading_generator(callbacks, given.get("x"))
-        if job.size() > 1:
+            before_reading_generator(given.callbacks(), given.get("x"))
+        if job.workers() > 1:
             data = given.get("validation_data")
             is_split = bool(given.get("validation_split")) and data is None
             is_split, validates = map(all, zip(*gather([is_split, data is not None]), strict=True))
-            given.prepare(plan, is_split=is_split)
+            _prepare(given, plan, is_split=is_split)
             if is_split:
                 validation.is_same = plan.is_same
             if validates:
@@ -79,9 +77,9 @@ class Feeder:
             plan = Plan(trains=False)
             if keras_epochs.is_validating(options) and self._running:
                 plan, during = self._running[-1].validation, self._running[-1].during
-            elif job.size() > 1:
-                given = _Arguments(keras.Model.evaluate, arguments, options)
-                given.prepare(plan)
+            elif job.workers() > 1:
+                given = Arguments(keras.Model.evaluate, arguments, options)
+                _prepare(given, plan)
                 arguments = tuple(given.arguments)
             with self._run(_Running(plan, during, plan)):
                 return evaluate(*arguments, **options)
@@ -104,15 +102,15 @@ class Feeder:
         if not epochs.notes.get("is fed"):
             epochs.notes["is fed"] = True
             running.during.callback(epochs.release)
-            if job.size() > 1:
+            if job.workers() > 1:
                 self._share(epochs, running)
             else:
                 epochs.follow_length()
-        if job.size() == 1:
+        if job.workers() == 1:
             return build(iterator=iterator)
         refusal = None
         try:
-            with reading():
+            with parts.reading():
                 build(iterator=iterator)
         except ValueError as error:
             if not backend.steps.says_no_data(error):
@@ -127,12 +125,14 @@ class Feeder:
 
     def _share(self, epochs: Epochs, running: _Running) -> None:
         plan = running.plan
-        dividing.divide(epochs, plan, running.during)
-        if plan.is_divided and recurrent_states(self._model):
+        stream = dividing.divide(epochs, plan, running.during)
+        Adapter.of(self._model).batch_specs["train" if plan.trains else "test"] = epochs.specs
+        if (plan.is_divided or job.is_virtual()) and recurrent_states(self._model):
             raise JobError(
                 f"{self._model.name} has a stateful layer, for which each batch continues the one "
                 "before, so the batches cannot be dealt out to the workers. Give each worker "
-                "sequences of its own, or pass kp.as_shard(data) for each to read them all."
+                "a process and sequences of its own, or pass kp.as_shard(data) for each to read "
+                "them all."
             )
 
         def check() -> None:
@@ -142,8 +142,8 @@ class Feeder:
         Lockstep(
             self._model,
             epochs,
-            lambda: dividing.length_of(epochs),
-            is_divided=plan.is_divided,
+            stream or (lambda: dividing.length_of(epochs)),
+            is_divided=plan.is_divided and not plan.is_left_whole,
             trains=plan.trains,
             after_epoch=check,
         )
@@ -151,14 +151,14 @@ class Feeder:
     def _making(self, phase: Phase) -> Callable[..., Any]:
         def make(run: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             made = run(*arguments, **options)
-            if job.size() > 1:
+            if job.workers() > 1:
                 Adapter.of(self._model).add_hook(Feeder, self._step, phase)
             return made
 
         return make
 
     def _step(self, run: Callable[[Iterator[Batch]], Logs], iterator: Iterator[Batch]) -> Logs:
-        with reading():
+        with parts.reading():
             if (call := call_of(iterator)) is None:
                 return run(iterator)
             if not (batches := call.complete(backend.steps.take(self._model, iterator))):
@@ -166,28 +166,8 @@ class Feeder:
             return run(backend.steps.feed(self._model, batches))
 
 
-class _Arguments:
-    """Those of a call of `method`, to be read and changed by name wherever they stand."""
-
-    def __init__(self, method: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._names = list(inspect.signature(method).parameters)[1 : len(arguments) + 1]
-        self.arguments, self._options = list(arguments), options
-
-    def get(self, name: str) -> Any:
-        return (
-            self.arguments[self._names.index(name)]
-            if name in self._names
-            else self._options.get(name)
-        )
-
-    def set(self, name: str, value: Any) -> None:
-        if name in self._names:
-            self.arguments[self._names.index(name)] = value
-        elif name in self._options:
-            self._options[name] = value
-
-    def prepare(self, plan: Plan, *, is_split: bool = False) -> None:
-        names = ("x", "y", "sample_weight")
-        ready = dividing.before_keras(tuple(map(self.get, names)), plan, is_split=is_split)
-        for name, value in zip(names, ready, strict=True):
-            self.set(name, value)
+def _prepare(given: Arguments, plan: Plan, *, is_split: bool = False) -> None:
+    names = ("x", "y", "sample_weight")
+    ready = dividing.before_keras(tuple(map(given.get, names)), plan, is_split=is_split)
+    for name, value in zip(names, ready, strict=True):
+        given.set(name, value)

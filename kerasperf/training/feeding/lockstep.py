@@ -4,16 +4,20 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import keras
 
 from kerasperf import backend
 from kerasperf.backend.epochs import Call, Calls, Epochs
-from kerasperf.backend.interface.steps import Batch, filler
+from kerasperf.backend.interface.steps import Batch, filler, without_mark
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import poll
 from kerasperf.distribute.sharding.fingerprints import gather
+from kerasperf.training.feeding.dealing import Hands, Stream
 from kerasperf.training.feeding.lending import pattern_from
+
+Value = TypeVar("Value")
 
 
 class Lockstep:
@@ -24,6 +28,7 @@ class Lockstep:
 
     Args:
         length: Returns this worker's batches in a pass: infinity, or None if that is not known.
+            With virtual workers, the stream that has their batches.
         is_divided: Whether each worker has every N-th batch of data that the steps were counted
             for. If not, each takes its own number of steps.
         trains: Whether an epoch goes on where the last has stopped.
@@ -34,7 +39,7 @@ class Lockstep:
         self,
         model: keras.Model,
         epochs: Epochs,
-        length: Callable[[], float | None],
+        length: Callable[[], float | None] | Stream,
         *,
         is_divided: bool,
         trains: bool,
@@ -42,11 +47,14 @@ class Lockstep:
     ) -> None:
         self._model, self._epochs, self._length = model, epochs, length
         self._after_epoch, self._width = after_epoch, model.steps_per_execution
-        self._rank, self._size = job.rank(), job.size()
+        self._stream = length if isinstance(length, Stream) else None
+        ranks, self._passes = range(job.size()), 0
+        self._workers = [job.workers_of(r) if self._stream else range(r, r + 1) for r in ranks]
+        self._rank, self._size = job.rank(), max(own.stop for own in self._workers)
         self._filler: Batch = None
         self._has_begun = self._must_ask = False
         self._used = [0] * self._size  # of the open pass
-        steps = gather(-1 if epochs.steps is None else int(epochs.steps))
+        steps = self._of_all([int(epochs.steps or -1)] * len(self._workers[self._rank]))
         if is_divided and max(steps) > 0:
             # Keras ends an epoch with a whole call. In training, so does the job.
             whole = self._width * (self._size if trains and self._width > 1 else 1)
@@ -61,9 +69,13 @@ class Lockstep:
         epochs.steer(self._calls, job_steps, self._job_length)
         epochs.notes["any call"] = self._any_call
 
+    def _of_all(self, own: list[Value]) -> list[Value]:
+        return [value for theirs in gather(own) for value in theirs][: self._size]
+
     def _lengths(self) -> list[float | None]:
-        own = self._length()
-        return gather(None if own is None else float(own))
+        length = self._length
+        own = length.lengths() if isinstance(length, Stream) else [length()]
+        return self._of_all([None if one is None else float(one) for one in own])
 
     def _job_length(self) -> int | None:
         longest = max(math.inf if length is None else length for length in self._lengths())
@@ -83,19 +95,23 @@ class Lockstep:
                 break
             now = [int(min(max(count - start, 0), self._width)) for count in counts]
             self._used = [used + count for used, count in zip(self._used, now, strict=True)]
-            is_whole = now[self._rank] == self._width
-            if is_whole and self._has_begun and not self._must_ask:
-                yield start, start + self._width - 1, source
-            else:
-                own = source if now[self._rank] else iter(())
-                complete = functools.partial(self._complete, now)
-                yield start, start + self._width - 1, Call(own, complete)
+            yield start, start + self._width - 1, self._call(source, now)
         if self._has_steps and max(counts) <= max(wanted) - self._width:
             self._epochs.warn_of_early_end()
         if counts == left:
             self._new_pass()  # as Keras does, on which the orders of a seeded shuffle depend
         self._after_epoch()
         self._epochs.end_epoch()
+
+    def _call(self, source: Iterator[Batch] | Hands, counts: list[int]) -> Iterator[Batch]:
+        """The data for one, in which each worker has so many batches."""
+        by_rank = [counts[own.start : own.stop] for own in self._workers]
+        own, complete = by_rank[self._rank], functools.partial(self._complete, [*map(max, by_rank)])
+        if isinstance(source, Hands):
+            return Call(source.call(own), complete)
+        if own[0] == self._width and self._has_begun and not self._must_ask:
+            return source
+        return Call(source if own[0] else iter(()), complete)
 
     def _wanted(self) -> list[float]:
         """The batches that the steps of an epoch ask of each worker."""
@@ -104,13 +120,13 @@ class Lockstep:
         start, ranks = sum(self._used), range(self._size)
         return [len(range((rank - start) % self._size, self._total, self._size)) for rank in ranks]
 
-    def _source(self) -> Iterator[Batch]:
+    def _source(self) -> Iterator[Batch] | Hands:
         """The pass that this epoch reads from."""
         source = self._epochs.open_pass()
         if source is None or not self._has_steps:
             return self._new_pass()
         if not self._must_ask:
-            return source
+            return self._epochs.notes.get("ahead", source) if self._stream else source
         # A pass of unknown length may have ended with the last epoch, which leaves this one none.
         ahead = self._epochs.notes.pop("ahead", None) or _ReadAhead(source)
         if not any(gather(ahead.has_more())):
@@ -118,10 +134,16 @@ class Lockstep:
         self._epochs.notes["ahead"] = ahead
         return ahead
 
-    def _new_pass(self) -> Iterator[Batch]:
+    def _new_pass(self) -> Iterator[Batch] | Hands:
         self._used = [0] * self._size
         self._epochs.notes.pop("ahead", None)
-        return self._epochs.new_pass()
+        if self._stream is None:
+            return self._epochs.new_pass()
+        self._epochs.close_pass()
+        self._stream.before_pass(self._passes)
+        self._passes += 1
+        hands = Hands(self._model, self._epochs.new_pass(), self._stream.served)
+        return self._epochs.notes.setdefault("ahead", hands)
 
     def _complete(self, expected: list[int], batches: list[Batch]) -> list[Batch]:
         batches, counts = batches[: expected[self._rank]], expected
@@ -135,7 +157,7 @@ class Lockstep:
             (pattern,), self._has_begun = pattern_from(batches), True
             # One with no rows is marked further on, where it is also given a row.
             is_empty = 0 in tuple(getattr(keras.tree.flatten(pattern)[0], "shape", ()))[:1]
-            self._filler = pattern if is_empty else filler(pattern)
+            self._filler = pattern if is_empty else filler(without_mark(pattern))
         return batches + [self._filler] * (max(counts) - len(batches))
 
     def _any_call(self) -> list[Batch]:

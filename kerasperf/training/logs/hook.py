@@ -10,7 +10,15 @@ from keras import ops
 
 from kerasperf import backend
 from kerasperf.backend.adapter import OUTSIDE_XLA, PHASES, WITHIN_STEP, Adapter, is_stock
-from kerasperf.backend.interface.steps import Batch, Logs, Phase, filler, is_filler
+from kerasperf.backend.interface.steps import (
+    Batch,
+    Logs,
+    Phase,
+    filler,
+    is_filler,
+    rows_in,
+    turns_of,
+)
 from kerasperf.backend.interface.tensors import Tensor
 from kerasperf.distribute import job
 from kerasperf.optimizers.binding import micro_batches_of
@@ -28,12 +36,12 @@ Run = Callable[[Iterator[Batch]], Logs]
 def log_whole_batches(model: keras.Model) -> None:
     """Makes the model's logs and metrics those of each update's whole batch."""
     adapter = Adapter.of(model)
-    hooks: dict[tuple[Phase, int], _Hook] = {}  # by the job's size too, for `kp.alone()`
+    hooks: dict[tuple[Phase, object], _Hook] = {}  # by the job's layout too, for `kp.alone()`
 
     def call(method: Callable[..., Any], phase: Phase, *given: Any, **named: Any) -> Any:
-        if (phase, job.size()) not in hooks:
-            hooks[phase, job.size()] = _Hook(model, phase)
-        return method(hooks[phase, job.size()], *given, **named)
+        if (phase, job.layout()) not in hooks:
+            hooks[phase, job.layout()] = _Hook(model, phase)
+        return method(hooks[phase, job.layout()], *given, **named)
 
     def reset(run: Callable[[], None]) -> None:
         for hook in hooks.values():
@@ -58,7 +66,7 @@ class _Hook:
         self._correct = backend.tensors.traced(self._corrected)
         self._logs: Logs = {}
         self._steps = 0  # since the metrics were reset
-        self._is_in_job = job.size() > 1
+        self._is_in_job = job.workers() > 1
         self._accumulates = self._is_merged = False
 
     def make(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
@@ -87,11 +95,11 @@ class _Hook:
             raise StopIteration
         if self._is_in_job:
             batches = [
-                batch if is_filler(batch) or _rows_in(batch) else as_filler(batch)
+                batch if is_filler(batch) or rows_in(batch) else as_filler(batch)
                 for batch in batches
             ]
         else:
-            batches = [batch for batch in batches if _rows_in(batch) or is_filler(batch)]
+            batches = [batch for batch in batches if rows_in(batch) or is_filler(batch)]
         while batches:
             # A call of several steps gives only the last one's logs.
             is_wanted = merging.calls or (self._accumulates and merging.losses)
@@ -111,8 +119,8 @@ class _Hook:
             self._of_metrics = self._of_metrics if int(self._position()) else {}
         elif merging.calls:
             adapter.sync()
-            name, rows = f"{self._phase}.rows", _rows_in(batch)
-            replay(merging.calls, later["tensors"], self._of_metrics, name, examples=rows)
+            parts = later.get("turns") or [(rows_in(batch), later["tensors"])]
+            replay(merging.calls, parts, self._of_metrics, f"{self._phase}.rows")
             if self._of_metrics and not int(self._position()):
                 self._of_metrics = {}
             if is_stock(self._model, f"{self._phase}_step"):
@@ -164,16 +172,6 @@ class _Hook:
         return window, totals, [ops.where(counts_in, mean, np.nan) for mean in means]
 
 
-def _rows_in(batch: Batch) -> int:
-    """How many count. It runs in every step, so it looks no further than the first tensor."""
-    if is_filler(batch):
-        return 0
-    while isinstance(batch, tuple | list | dict):
-        members = batch.values() if isinstance(batch, dict) else batch
-        batch = next((member for member in members if member is not None), None)
-    return next(iter(getattr(batch, "shape", ())), 1)
-
-
 def as_filler(batch: Batch) -> Batch:
     """Many operations fail on no rows. Its values do not matter."""
 
@@ -186,4 +184,5 @@ def as_filler(batch: Batch) -> Batch:
             np.full(shape, b"", object) if values.dtype == object else np.zeros(shape, values.dtype)
         )
 
-    return filler(keras.tree.map_structure(filled, batch))
+    first = next(iter(turns_of(batch).values()))
+    return first if is_filler(first) else filler(keras.tree.map_structure(filled, first))

@@ -69,19 +69,20 @@ class Merging:
         self._means = [(metric, amount is None) for metric, _, amount in watch.means]
         is_reported = is_stock(self._model, f"{self._phase}_step")
         self.losses = LossTable(self._model, step.terms.partial if is_reported else [])
-        if step.needs_another_pass or (step.is_filler and job.size() == 1):
+        if step.needs_another_pass or (step.is_filler and job.workers() == 1):
             for variable, value, _ in watch.before.values():
                 variable.assign(value)
-        summed = [(v, old) for v, old, adds in watch.before.values() if adds and job.size() > 1]
+        summed = [(v, old) for v, old, adds in watch.before.values() if adds and job.workers() > 1]
         # A trace that makes the metrics meets them in another order than a later trace does.
         places = [id(v) for metric in metrics_of(self._model) for v in metric.variables]
         summed.sort(key=lambda pair: [*places, id(pair[0])].index(id(pair[0])))
         self._summed = [variable for variable, _ in summed]
-        plain = [key for key in sorted(logs) if key not in self.sources and job.size() > 1]
+        plain = [key for key in sorted(logs) if key not in self.sources and job.workers() > 1]
         self._plain = {key: amount_of(key, step) is None for key in plain}
         report = {
             "plain": [_weighed(logs[key], amount_of(key, step)) for key in plain],
             "shares": [_share(variable, old, step.is_filler) for variable, old in summed],
+            "bases": [old for _, old in summed] * job.is_virtual(),
             "means": [_weighed(value, amount) for _, value, amount in watch.means],
             "losses": self.losses.of_part(step.examples),
             "tensors": watch.tensors,
@@ -96,8 +97,10 @@ class Merging:
         counted = [report["plain"], report["means"], report["losses"]]
         if is_filler(batch):
             counted = keras.tree.map_structure(ops.zeros_like, counted)
-        sums = totals(keras.tree.flatten([shares, counted]), f"{self._phase}.metrics")
+        name = f"{self._phase}.metrics"
+        sums = totals(keras.tree.flatten([shares, counted]), name, is_awaited=False)
         shares, (plain, means, losses) = keras.tree.pack_sequence_as([shares, counted], sums)
+        shares = list(map(ops.add, report["bases"], shares)) or shares
         for variable, total in zip(self._summed, shares, strict=True):
             variable.assign(total)
         for (metric, is_sum), (total, amount) in zip(self._means, means, strict=True):
@@ -128,9 +131,12 @@ def flat(logs: Mapping[str, Tensor]) -> Logs:
 
 
 def _share(variable: Variable, before: Tensor, is_filler: bool) -> Tensor:
-    """What the step has added. Rank 0 gives all, so the workers agree whatever each began with."""
+    """What the step has added. Rank 0 gives all, so the workers agree whatever each began with.
+
+    Virtual workers share one trace, so there the earlier value is added to the sum.
+    """
     after = before if is_filler else backend.tensors.value_of(variable)
-    return after - before if job.rank() else after
+    return after - before if job.rank() or job.is_virtual() else after
 
 
 def _weighed(value: Tensor, amount: Tensor | None) -> list[Tensor]:

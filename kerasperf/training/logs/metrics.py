@@ -165,13 +165,13 @@ class Watch:
         stock, step = type(metric).update_state, self._step
         if any(metric is one.tracker for one in internals.compiled_losses(step.model)):
             return update(given[0], step.examples)  # Keras may not know the batch's size
-        if not adds_up(metric) and job.size() == 1:
+        if not adds_up(metric) and job.workers() == 1:
             return update(*given, **named)
         if not adds_up(metric):
             return self._put_off(metric, (given, named))
         values = inspect.signature(update).bind(*given, **named).arguments
         weight = values.get("sample_weight")
-        if stock is keras.metrics.Mean.update_state and weight is None and job.size() > 1:
+        if stock is keras.metrics.Mean.update_state and weight is None and job.workers() > 1:
             value = ops.convert_to_tensor(values["values"])
             if not len(value.shape) and backend.tensors.belongs_to(value, step.examples):
                 amount = amount_of(metric.name, step)

@@ -31,28 +31,35 @@ class Window:
 
 def replay(
     calls: Sequence[Call],
-    tensors: Sequence[Sequence[Tensor]],
+    own: Sequence[tuple[int, Sequence[Sequence[Tensor]]]],
     windows: dict[int, Window],
     name: str,
-    *,
-    examples: int,
 ) -> None:
-    """Every worker makes every call, so their metrics stay the same. A filler has no `examples`.
+    """Every process makes every call, so their metrics stay the same.
 
     A call that spans a window takes the place of the one for the window's earlier micro-batches.
+
+    Args:
+        own: For each of this process's workers, its examples and the tensors of each call. A
+            filler has no examples.
     """
-    own = [[ops.convert_to_tensor(tensor) for tensor in one] for one in tensors]
-    layout = [examples, [[list(tensor.shape) for tensor in one] for one in own]]
-    counts, shapes = zip(*job.engine().gather_objects(layout, f"{name}.shapes"), strict=True)
-    ranks = [rank for rank, count in enumerate(counts) if count]
-    for index, call in enumerate(calls if ranks else ()):
-        columns = [
-            _from_each(tensor, [shapes[rank][index][place] for rank in ranks], name, bool(examples))
-            for place, tensor in enumerate(own[index])
-        ]
+    tensors = [[list(map(ops.convert_to_tensor, one)) for one in theirs] for _, theirs in own]
+    layouts = [
+        [examples, [[list(tensor.shape) for tensor in one] for one in theirs]]
+        for (examples, _), theirs in zip(own, tensors, strict=True)
+    ]
+    everyone = job.engine().gather_objects(layouts, f"{name}.shapes")
+    real = [layout for theirs in everyone for layout in theirs if layout[0]]
+    for index, call in enumerate(calls if real else ()):
+        columns = []
+        for place in range(len(tensors[0][index])):
+            flat = [ops.reshape(theirs[index][place], [-1]) for theirs in tensors]
+            sent = [part if rows else part[:0] for part, (rows, _) in zip(flat, own, strict=True)]
+            shapes = [theirs[index][place] for _, theirs in real]
+            columns.append(_from_each(ops.concatenate(sent), shapes, name))
         parts: list[tuple[int, Sequence[Tensor]]] = [
-            (counts[rank], [column[place] for column in columns])
-            for place, rank in enumerate(ranks)
+            (examples, [column[place] for column in columns])
+            for place, (examples, _) in enumerate(real)
         ]
         if call.spans_window:
             variables = call.metric.variables
@@ -74,9 +81,8 @@ def _make_on(call: Call, parts: Sequence[tuple[int, Sequence[Tensor]]]) -> None:
             _make(call, iter(row))
 
 
-def _from_each(own: Tensor, shapes: list[list[int]], name: str, counts: bool) -> list[Tensor]:
-    flat = ops.reshape(own, [-1])
-    flat = job.engine().allgather(flat if counts else flat[:0], name)
+def _from_each(own: Tensor, shapes: list[list[int]], name: str) -> list[Tensor]:
+    flat = job.engine().allgather(own, name)
     ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
     spans = zip(ends, ends[1:], shapes, strict=False)
     return [ops.reshape(flat[start:end], shape) for start, end, shape in spans]

@@ -8,8 +8,16 @@ import keras
 from kerasperf import backend
 from kerasperf.backend.adapter import is_stock
 from kerasperf.backend.dataflow import Dataflow
-from kerasperf.backend.interface.steps import Batch, filler, is_filler, without_mark
+from kerasperf.backend.interface.steps import (
+    Batch,
+    filler,
+    in_turns,
+    is_filler,
+    turns_of,
+    without_mark,
+)
 from kerasperf.backend.internals import layers_of
+from kerasperf.distribute import job
 from kerasperf.optimizers.batch.layers import recurrent_states
 from kerasperf.optimizers.distributed import DistributedOptimizer
 from kerasperf.optimizers.held import optimizers_of
@@ -40,6 +48,12 @@ def cut(batch: Batch, count: int) -> list[Batch]:
     return list(itertools.starmap(piece, itertools.pairwise(starts)))
 
 
+def cut_turns(batch: Batch, count: int) -> list[Batch]:
+    """`cut`, for a batch that may hold those of several virtual workers."""
+    each = {turn: cut(own, count) for turn, own in turns_of(batch).items()}
+    return [in_turns({turn: own[n] for turn, own in each.items()}) for n in range(count)]
+
+
 def _rank(leaf: Any) -> int:
     return len(getattr(leaf, "shape", ()))
 
@@ -51,17 +65,23 @@ def why_not(model: keras.Model, batch: Batch, flow: Dataflow) -> str | None:
         return "it has a train_step of its own"
     if not isinstance(optimizers[0], DistributedOptimizer):
         return "its optimizer is no DistributedOptimizer"
+    if job.is_exact():
+        return "it is a virtual worker's. Ask for more of those, each with a smaller batch"
     if recurrent_states(model):
         return "it has a stateful recurrent layer"
     if any(x.shape[0] is not None for x in _inputs_of(model)):
         return "its inputs have a fixed batch size"
-    leaves = [leaf for leaf in keras.tree.flatten(batch) if hasattr(leaf, "shape")]
-    sizes = backend.memory.sizes_of(batch)
-    if len(sizes) != len(leaves) or {shape[:1] for shape in sizes} != {(rows_of(batch),)}:
+    if not is_made_of_rows(batch):
         return "its batch is not made of dense tensors with a row for each example"
     if couples_rows(model, batch, flow):
         return "its output or loss for one example depends on the other examples"
     return None
+
+
+def is_made_of_rows(batch: Batch) -> bool:
+    leaves = [leaf for leaf in keras.tree.flatten(batch) if hasattr(leaf, "shape")]
+    sizes = backend.memory.sizes_of(batch)
+    return len(sizes) == len(leaves) and {shape[:1] for shape in sizes} == {(rows_of(batch),)}
 
 
 def has_fixed_shapes(model: keras.Model) -> bool:

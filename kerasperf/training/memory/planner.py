@@ -11,7 +11,7 @@ import keras
 from kerasperf import backend
 from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.memory import Sizes
-from kerasperf.backend.interface.steps import Batch, Logs, is_filler
+from kerasperf.backend.interface.steps import Batch, Logs, is_filler, turns_of
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import poll
 from kerasperf.runtime.errors import InputError
@@ -85,7 +85,7 @@ class _Planner:
         return logs
 
     def _in_pieces(self, run: Run, batch: Batch, count: int) -> Logs:
-        for piece in pieces.cut(batch, count):
+        for piece in pieces.cut_turns(batch, count):
             logs = run(backend.steps.feed(self._model, [piece]))
         return logs
 
@@ -114,7 +114,8 @@ class _Planner:
     def _fit(self, batches: list[Batch], *, is_seen: bool) -> Run | None:
         """Tightens the plan until they fit. If it has changed, returns the hook's new `run`."""
         is_together = job.size() > 1 and (self._is_first or self._polls)
-        if job.size() > 1:
+        batches = [own for batch in batches for own in turns_of(batch).values()]
+        if job.workers() > 1:
             batches = [b if is_filler(b) or pieces.rows_of(b) else as_filler(b) for b in batches]
         before = self._follower.plan
         while True:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import keras
 
-from kerasperf.backend.interface.steps import Batch, is_filler
+from kerasperf.backend.interface.steps import Batch, in_turns, is_filler, turns_of
 from kerasperf.backend.promotion import Place, parts_at, places_of, widened
 from kerasperf.distribute import job
 from kerasperf.training.overflow.causes import cause_of
@@ -52,8 +52,9 @@ def diagnose(model: keras.Model, batches: Sequence[Numbered]) -> Diagnosis:
     found = Diagnosis()
     while True:  # until the cure suits every batch, since two cures together may not
         with widened(found.cure):
-            own = _examine(model, batches, is_first=not found.cure)
-        findings = [_Finding(*one) for one in job.engine().gather_objects(own, "overflow")]
+            own = [_examine(model, one, is_first=not found.cure) for one in _by_worker(batches)]
+        everyone = job.engine().gather_objects(own, "overflow")
+        findings = [_Finding(*one) for theirs in everyone for one in theirs]
         found.fault = found.fault or next(filter(None, (one.fault for one in findings)), "")
         found.cause = next(filter(None, (one.cause for one in findings)), "")
         found.scale = min(one.scale for one in findings)
@@ -65,17 +66,28 @@ def diagnose(model: keras.Model, batches: Sequence[Numbered]) -> Diagnosis:
 
 def is_widespread(model: keras.Model, batch: Batch) -> bool:
     """Whether, on any worker, both halves of the batch fail. One odd example would spoil one."""
+    fails = any(_both_halves_fail(model, own) for own in turns_of(batch).values())
+    return any(job.engine().gather_objects(fails, "overflow"))
+
+
+def _both_halves_fail(model: keras.Model, batch: Batch) -> bool:
     rows = _rows_in(batch)
     size = _FEW_ROWS if _is_large(model, batch) and rows > 2 * _FEW_ROWS else rows // 2
     halves = (_rows_of(batch, start, size) for start in (0, rows - size))
     probes = (probe(model, half, SMALLEST, backward=False) for half in halves)
-    fails = size > 0 and all(one.error is None and not one.is_finite for one in probes)
-    return any(job.engine().gather_objects(fails, "overflow"))
+    return size > 0 and all(one.error is None and not one.is_finite for one in probes)
 
 
 def some_rows(model: keras.Model, batch: Batch) -> Batch:
     """Few enough for a quick look."""
-    return next(_pieces(model, batch), batch)
+    return in_turns({turn: next(_pieces(model, own), own) for turn, own in turns_of(batch).items()})
+
+
+def _by_worker(batches: Sequence[Numbered]) -> list[list[Numbered]]:
+    """Those of each of this process's workers."""
+    each = [(number, turns_of(batch)) for number, batch in batches]
+    turns = range(len(job.own_workers()))
+    return [[(number, own[turn]) for number, own in each if turn in own] for turn in turns]
 
 
 def _examine(model: keras.Model, batches: Sequence[Numbered], *, is_first: bool) -> _Finding:

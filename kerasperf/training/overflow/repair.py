@@ -119,7 +119,7 @@ class _Fit:
         self._micro_batches = max((o.accumulation_steps for o in self._optimizers), default=1)
         states = [counters_of(optimizer)[0] for optimizer in self._optimizers]
         self._skips = Skips(model, states, self._micro_batches)
-        self._width, self._is_in_job = model.steps_per_execution, job.size() > 1
+        self._width, self._is_in_job = model.steps_per_execution, job.workers() > 1
         most = min(self._micro_batches * self._width, _MOST_KEPT)
         self._kept: collections.deque[Numbered] = collections.deque(maxlen=most)
         self._spoiled: list[Numbered] = []  # the latest that was seen to be

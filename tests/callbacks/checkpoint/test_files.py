@@ -9,6 +9,7 @@ from hypothesis import given, settings, strategies as st
 
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles, Position, claimed
 from kerasperf.callbacks.checkpoint.ranks import layout_of
+from kerasperf.callbacks.checkpoint.workers import position_in
 from kerasperf.runtime.errors import InputError
 
 pytestmark = pytest.mark.backends
@@ -90,7 +91,7 @@ def test_a_folder_has_one_job_and_must_be_writable(tmp_path):
 def test_other_workers_skip_no_example_and_repeat_under_two_updates(seen, before, now, stride):
     examples = 840 * stride  # a multiple of every size, with a batch of 1
     was = Position(77, 3, seen // before, examples // before, stride, before)
-    moved = was.moved_to(now, examples // now)
+    moved = position_in({"position": vars(was)}, now, examples // now)
     assert (moved.step, moved.epoch) == (77, 3)
     assert 0 <= was.batch * before - moved.batch * now < stride * (before + now)
     assert moved.batch % stride == 0 or before == now

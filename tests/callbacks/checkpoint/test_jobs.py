@@ -35,7 +35,7 @@ def test_a_signal_to_one_rank_and_other_numbers_of_workers(tmp_path):
     fewer, same = shutil.copytree(stopped, tmp_path / "fewer"), stopped.rename(tmp_path / "same")
 
     done = alone(fewer, stopped)
-    assert "Epoch 1 goes on after its step 4, not 3" in done.stderr, done.stderr
+    assert "after step 3" in done.stderr and "schedule stay" in done.stderr, done.stderr
     assert last_state(fewer)["history"]["epoch"] == [0, 1]
 
     more = stopped.rename(tmp_path / "more")

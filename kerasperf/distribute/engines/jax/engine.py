@@ -51,6 +51,7 @@ class JaxEngine(JobEngine):
         self._mesh = WorkerMesh([by_id[number] for _, number in found], self._calls)
         self._sum = self._mesh.program(lambda arrays, _: sum_over_workers(arrays))
         self._stack = self._mesh.program(lambda array, _: jax.lax.all_gather(array, AXIS))
+        self._swap = self._mesh.program(lambda matrix, _: jax.lax.all_to_all(matrix, AXIS, 0, 0))
         # The devices connect in their first collective, for which they wait only 30 s.
         with runtime.greeting_hidden():
             jax.block_until_ready(self.allreduce([jnp.zeros(1)], "kerasperf connect"))
@@ -75,6 +76,9 @@ class JaxEngine(JobEngine):
         padded = _padded_bytes(array, max(lengths))
         stacked = self._mesh.run(name, self._stack, padded).results
         return _joined_rows(stacked, lengths, array.shape[1:], array.dtype)
+
+    def alltoall(self, matrix: Tensor, name: str) -> Tensor:
+        return self._mesh.run(name, self._swap, jnp.asarray(_as_array(matrix, name))).results
 
     def broadcast(self, tensors: Sequence[Tensor], name: str) -> list[Tensor]:
         arrays = [_as_array(tensor, name) for tensor in tensors]

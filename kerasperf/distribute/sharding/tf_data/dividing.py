@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from kerasperf.distribute.sharding.tf_data import nodes
 from kerasperf.distribute.sharding.tf_data.nodes import FixedStepError, Node, kind
 from kerasperf.runtime.errors import JobError
 
+NeedsAll = Callable[[Any], bool]
+as_written = tf.autograph.experimental.do_not_convert
 _ONE_FOR_ONE = ("Map", "Prefetch", "Options")  # these can wait until the part has been taken
 _BY_PLACE = ("Shuffle", "Repeat", "Take", "Skip")  # these never look at an element
 
@@ -28,9 +31,20 @@ def part(dataset: Node, rank: int, size: int, *, even: bool = False) -> Node:
         return _padded(dataset, rank, size)
     if tf.executing_eagerly():
         with contextlib.suppress(FixedStepError):
-            if (early := _part_at_source(dataset, rank, size)) is not None:
+            if (early := part_at_source(dataset, range(rank, rank + 1), size)) is not None:
                 return drawing_apart(early, rank)
     return mark(dataset.shard(size, rank), Origin.PART)
+
+
+def left_whole(dataset: Node) -> Node:
+    """Stands for its part, where there are virtual workers."""
+    same = dataset.with_options(tf.data.Options())
+    nodes.notes_of(same)["left whole"] = True
+    return same
+
+
+def is_left_whole(dataset: Node) -> bool:
+    return any("left whole" in nodes.notes_of(node) for node in nodes.walk(dataset))
 
 
 def cuts_in(dataset: Node) -> list[Node]:
@@ -96,15 +110,22 @@ def without_repeats(dataset: Node) -> Node:
     return exact
 
 
-def _part_at_source(dataset: Node, rank: int, size: int) -> Node | None:
-    """Chooses among the elements before they are decoded. None if that would spare no work."""
+def part_at_source(
+    dataset: Node, workers: range, size: int, needs_all: NeedsAll = nodes.keeps_count
+) -> Node | None:
+    """Chooses among the elements before they are decoded. None if that would spare no work.
+
+    Args:
+        workers: Those of `size` whose elements to keep.
+        needs_all: Tells the functions that must be given every element.
+    """
     node, later, placing, batch = nodes.last_step(dataset), list[Node](), list[Node](), None
     while True:
-        if kind(node) in _ONE_FOR_ONE and not any(map(nodes.keeps_count, _functions(node))):
+        if _can_wait(node, needs_all):
             later.append(node)
         elif kind(node) in _BY_PLACE:
             placing.append(node)
-        elif kind(node) == "Batch" and not (batch or placing) and _can_pick_batches(node):
+        elif kind(node) == "Batch" and not (batch or placing) and _can_pick(node, needs_all):
             batch = node
             later.append(node)
         else:
@@ -115,26 +136,38 @@ def _part_at_source(dataset: Node, rank: int, size: int) -> Node | None:
     for step in reversed(placing):
         node = nodes.on_inputs(step, [node])
     if batch is None:
-        node = mark(node.shard(size, rank), Origin.PART)
+        node = _picked(node, workers, size)
     else:
         # Only the last batch can be short, so batching again gives the same batches.
-        node = node.batch(nodes.numbers_of(batch)["batch_size"]).shard(size, rank)
-        node = mark(node, Origin.PART).unbatch()
+        node = _picked(node.batch(nodes.numbers_of(batch)["batch_size"]), workers, size).unbatch()
     for step in reversed(later):
         node = nodes.on_inputs(step, [node])
     length = int(dataset.cardinality())
-    own = len(range(rank, length, size)) if length >= 0 else length
+    own = sum(len(range(worker, length, size)) for worker in workers) if length >= 0 else length
     if own != int(node.cardinality()):
         node = node.apply(tf.data.experimental.assert_cardinality(own))
     return node
 
 
-def _can_pick_batches(batch: Node) -> bool:
+def _picked(node: Node, workers: range, size: int) -> Node:
+    if len(workers) == 1:
+        return mark(node.shard(size, workers[0]), Origin.PART)
+
+    def is_own(place: tf.Tensor, _: Any) -> tf.Tensor:
+        return tf.logical_and(place % size >= workers.start, place % size < workers.stop)
+
+    own = node.enumerate().filter(as_written(is_own))
+    return mark(own.map(as_written(lambda _, element: element)), Origin.PART)
+
+
+def _can_wait(node: Node, needs_all: NeedsAll) -> bool:
+    return kind(node) in _ONE_FOR_ONE and not any(map(needs_all, _functions(node)))
+
+
+def _can_pick(batch: Node, needs_all: NeedsAll) -> bool:
     """Whether a map comes before it, and the elements before that can be batched as they are."""
     (node,), has_map = nodes.inputs_of(batch), False
-    while kind(node) in _BY_PLACE or (
-        kind(node) in _ONE_FOR_ONE and not any(map(nodes.keeps_count, _functions(node)))
-    ):
+    while kind(node) in _BY_PLACE or _can_wait(node, needs_all):
         has_map |= kind(node) == "Map"
         (node,) = nodes.inputs_of(node)
     specs = tf.nest.flatten(node.element_spec)

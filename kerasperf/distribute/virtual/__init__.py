@@ -1,0 +1,1 @@
+"""Collectives among virtual workers, whose bits do not depend on the number of processes."""
