@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 
+import jobs
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -22,6 +23,7 @@ settings.load_profile("seeded")
 
 # Tests run as users' programs do, after kp.init(). The processes that they start get none of it.
 _environment = dict(os.environ)
+os.environ.update(jobs.quick_jax() if os.environ.get("KERAS_BACKEND") == "jax" else {})
 kp.init(precision="float32")
 os.environ.clear()
 os.environ.update(_environment)

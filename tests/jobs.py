@@ -18,11 +18,38 @@ from pathlib import Path
 import psutil
 import pytest
 
+from kerasperf.runtime.devices import has_nvidia_driver
+
 REQUIRED = os.environ.get("KERASPERF_REQUIRE_HOROVOD") == "1"
 _LAUNCH = (
     "import sys; from kerasperf.distribute.launch.launcher import launch; "
     "sys.exit(launch(sys.argv[4:], int(sys.argv[1]), engine=sys.argv[2], **eval(sys.argv[3])))"
 )
+_STARTUP = str(Path(__file__).with_name("startup"))
+_QUICK_XLA = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_cpu_use_fusion_emitters=false"
+)
+
+
+@functools.cache
+def quick_jax():
+    """Variables that have JAX make a CPU's machine code in a third of the time.
+
+    On tiny models that is most of a test. They are for JAX alone: a flag that XLA does not know
+    ends the process, and TensorFlow's XLA lacks one. Set XLA_FLAGS, even to "", to do without.
+    """
+    if "XLA_FLAGS" in os.environ or has_nvidia_driver():
+        return {}
+    variables = {"XLA_FLAGS": _QUICK_XLA}
+    trial = [sys.executable, "-c", "import jax; jax.jit(abs)(1)"]
+    done = subprocess.run(trial, env={**os.environ, **variables}, capture_output=True)
+    return {} if done.returncode else variables
+
+
+def variables_of(backend):
+    """Those that a process on `backend` is started with."""
+    return {"KERAS_BACKEND": backend, **(quick_jax() if backend == "jax" else {})}
 
 
 def name_of(engine):
@@ -69,10 +96,16 @@ JAX_ENGINES = engines("jax", "jax-mpi")  # the same engine, under our launcher a
 ENGINES = TF_ENGINES + JAX_ENGINES
 
 
+def chosen(request, test):
+    """The parameters with which `test` runs in this session, so that a job makes no others."""
+    items = request.session.items
+    return [item.callspec.params for item in items if getattr(item, "function", None) is test]
+
+
 def job_command(script, workers, engine, args=(), **options):
     """The command that starts the job. `options` go to kerasperf's launcher."""
-    program = ["env", f"KERAS_BACKEND={backend_of(engine)}", sys.executable, os.fspath(script)]
-    program += map(str, args)
+    variables = map("=".join, variables_of(backend_of(engine)).items())
+    program = ["env", *variables, sys.executable, os.fspath(script), *map(str, args)]
     if engine in ("mpi", "jax-mpi"):
         flags = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
         local = "--mca pml ob1 --mca btl self,vader --mca btl_vader_single_copy_mechanism none"
@@ -84,9 +117,11 @@ def job_command(script, workers, engine, args=(), **options):
 def start(command, env=None, **options):
     """Starts `command` in a process group of its own, with its output captured."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    env = {**os.environ, **(env or {})}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _STARTUP]))
     return subprocess.Popen(
         command,
-        env={**os.environ, **(env or {})},
+        env=env,
         text=True,
         start_new_session=True,
         **{**streams, **options},

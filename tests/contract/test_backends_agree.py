@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 from backends import ON_JAX
+from jobs import variables_of
 from keras import optimizers
 from toy import data, dense_model, embedding_model, fit, token_data
 
@@ -61,7 +62,7 @@ def on_jax(tmp_path_factory):
     if ON_JAX or importlib.util.find_spec("jax") is None:
         pytest.skip("runs on TensorFlow, with JAX installed")
     path, tests = tmp_path_factory.mktemp("jax") / "results.npz", str(Path(__file__).parents[1])
-    environment = {**os.environ, "KERAS_BACKEND": "jax", "PYTHONPATH": tests}
+    environment = {**os.environ, **variables_of("jax"), "PYTHONPATH": tests}
     subprocess.run([sys.executable, __file__, path], env=environment, check=True)
     return dict(np.load(path))
 

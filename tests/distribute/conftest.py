@@ -8,13 +8,24 @@ from pathlib import Path
 import jobs
 import pytest
 
+from kerasperf.runtime.files import locked
+
 SCRIPT = Path(__file__).parent / "scripts" / "collectives.py"
 RANKS = range(3)
 
 
+def run_once(engine, folder):
+    """Two test files need each job, and pytest-xdist may give them to different processes."""
+    folder.mkdir(exist_ok=True)
+    with locked(folder / "lock"):
+        if not (done := folder / "job.pickle").exists():
+            done.write_bytes(pickle.dumps(jobs.run_job(SCRIPT, len(RANKS), engine, [folder])))
+        return pickle.loads(done.read_bytes())
+
+
 class Results:
     def __init__(self, engine, folder):
-        self.engine, self.job = engine, jobs.run_job(SCRIPT, len(RANKS), engine, [folder])
+        self.engine, self.job = engine, run_once(engine, folder)
         if self.job.returncode == 0:
             self.ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in RANKS]
             self._arrays = [pickle.loads((folder / f"{r}.pickle").read_bytes()) for r in RANKS]
@@ -31,8 +42,10 @@ class Results:
 
 
 @pytest.fixture(scope="session")
-def results_on(tmp_path_factory):
-    run = functools.cache(lambda engine: Results(engine, tmp_path_factory.mktemp(engine)))
+def results_on(request, tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if hasattr(request.config, "workerinput") else base
+    run = functools.cache(lambda engine: Results(engine, shared / f"collectives-{engine}"))
 
     def results_on(engine):
         assert run(engine).job.returncode == 0, run(engine).job.stderr

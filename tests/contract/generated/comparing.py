@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from contract.generated.drawing import draw, job_of, rows_of
-from jobs import finish, job_command, kill, start
+from jobs import finish, job_command, kill, start, variables_of
 
 TOLERANCE = 1e-5
 PROGRAM = Path(__file__).with_name("program.py")
-# The models are tiny, so nearly all the time would go into optimising their programs.
-QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2"}
 SECONDS_A_SCRIPT = 120
 
 
@@ -23,7 +22,7 @@ def compare(seeds, engine=None):
     with tempfile.TemporaryDirectory() as name:
         folder, failures = Path(name), {}
         command = [sys.executable, PROGRAM, "stock", folder, *map(str, seeds)]
-        stock = start(command, {**QUICK, "KERAS_BACKEND": backend})
+        stock = start(command, QUIET | variables_of(backend))
         try:
             left = list(seeds)
             while left:  # a script that fails ends its job, and the rest get another
@@ -78,7 +77,7 @@ def _difference(found, wanted):
 
 def _run_job(seeds, workers, engine, folder):
     """Returns the end of its errors, if it fails."""
-    job = start(job_command(PROGRAM, workers, engine, ["job", folder, *seeds]), QUICK)
+    job = start(job_command(PROGRAM, workers, engine, ["job", folder, *seeds]), QUIET)
     try:
         done = finish(job, SECONDS_A_SCRIPT * (len(seeds) + 1))
     except pytest.fail.Exception as error:

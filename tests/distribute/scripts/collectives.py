@@ -9,7 +9,6 @@ from pathlib import Path
 
 if os.environ["KERAS_BACKEND"] == "jax":
     sys.modules["tensorflow"] = None  # as if it were not installed
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # compiling is most of the work
 
 import exchange_inputs
 import keras  # before kp.init, as in many programs
