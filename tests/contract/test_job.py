@@ -2,16 +2,14 @@
 
 import functools
 import json
-import os
 from pathlib import Path
-from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 from contract import job_cases, job_ways_in
 from contract.job_parts import GLOBAL_BATCH, ROWS_EXAMPLES, adagrad, adam, sgd
-from jobs import backend_of, needs, run_job
+from jobs import backend_of, chosen, needs, run_job
 from toy import data, dense_model, embedding_model, fit, token_data
 
 import kerasperf as kp
@@ -44,10 +42,10 @@ TRANSLATION = [
 ]
 
 
-def on(jobs):
+def on(jobs, slow=SLOW):
     params = [
         pytest.param(
-            job, marks=[needs(job[0]), *[pytest.mark.slow] * (job in SLOW)], id=f"{job[0]}-{job[1]}"
+            job, marks=[needs(job[0]), *[pytest.mark.slow] * (job in slow)], id=f"{job[0]}-{job[1]}"
         )
         for job in jobs
     ]
@@ -55,18 +53,16 @@ def on(jobs):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(request, tmp_path_factory):
     """Returns what each rank found in a case. Each job runs once, with all its cases."""
+    resuming = [p["job"] for p in chosen(request, test_a_killed_job_resumes_to_the_same_bits)]
 
     @functools.cache
-    @mock.patch.dict(
-        os.environ, JAX_DISABLE_MOST_OPTIMIZATIONS="1"
-    )  # most of the work is compiling
     def run(engine, workers):
         folder = tmp_path_factory.mktemp(f"{engine}{workers}")
         cases = EXCHANGE + (WHOLE_JOB + OWN[backend_of(engine)]) * ((engine, workers) in SOME)
         cases += [case for job, case in TRANSLATION if job == (engine, workers)]
-        if (engine, workers) in RESUMING:
+        if (engine, workers) in resuming:
             killed = run_job(Path(job_cases.__file__), workers, engine, [folder, "killed"])
             assert killed.returncode != 0
             cases += ["uninterrupted", "resumed"]
@@ -343,7 +339,7 @@ def test_no_step_reads_from_the_device(results, job):
     assert results(job, "host_reads") == [[0] * 8] * 2
 
 
-@on(RESUMING)
+@on(RESUMING, slow=[*SLOW, ("gloo", 2)])
 def test_a_killed_job_resumes_to_the_same_bits(results, job):
     for resumed, whole in zip(results(job, "resumed"), results(job, "uninterrupted"), strict=True):
         assert (resumed["steps"], whole["steps"]) == (7, 10)

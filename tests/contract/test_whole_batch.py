@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 from contract import whole_batch
-from jobs import needs, run_job
+from jobs import chosen, needs, run_job
 from toy import assert_same_weights, fit, seeded
 
 import kerasperf as kp
@@ -26,10 +26,18 @@ IN_A_JOB = [
     "synchronized:1", "synchronized_and_masked:1", "own_state:1",
     "heads:2", "masked:2", "summed_beside_a_regularizer:2",
 ]  # fmt: skip
-ENGINES = [
-    pytest.param("tensorflow", marks=needs("tensorflow")),
-    pytest.param("jax", marks=needs("jax")),
-    pytest.param("gloo", marks=[needs("gloo"), pytest.mark.slow]),
+# One process tests these on both backends, so a job on the second one is a repeat.
+ON_JAX_ALONE = [
+    "masked_beside_activity:1", "class_ignored_in_a_function:1", "own_masked_mean:1",
+    "summed_beside_a_regularizer:1", "own_sum:1", "by_sample_weights:1", "function_of_a_batch:1",
+    "summed_in_own_step:1", "heads:1", "heads:2", "masked:2",
+]  # fmt: skip
+ON_TENSORFLOW_ALONE = ["masked:1", "added_losses:1", "summed_beside_a_regularizer:2"]
+SLOW = {"tensorflow": ON_JAX_ALONE, "jax": ON_TENSORFLOW_ALONE, "gloo": IN_A_JOB}
+JOBS = [
+    pytest.param(engine, case, marks=[needs(engine), *[pytest.mark.slow] * (case in slow)])
+    for engine, slow in SLOW.items()
+    for case in IN_A_JOB
 ]
 
 
@@ -85,11 +93,12 @@ def test_an_open_window_of_several_sums_is_stored(way, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(request, tmp_path_factory):
     @functools.cache
     def run(engine):
         folder = tmp_path_factory.mktemp(engine)
-        cases = [case for case in IN_A_JOB if not (engine == "jax" and "numpy" in case)]
+        cases = [p["case"] for p in chosen(request, test_a_job) if p["engine"] == engine]
+        cases = [case for case in cases if not (engine == "jax" and "numpy" in case)]
         return folder, run_job(Path(whole_batch.__file__), 2, engine, [folder, *cases], 900)
 
     def of(engine):
@@ -101,8 +110,7 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.job
-@pytest.mark.parametrize("case", IN_A_JOB)
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("engine", "case"), JOBS)
 def test_a_job(results, engine, case):
     if engine == "jax" and "numpy" in case:
         pytest.skip("on JAX, Keras traces a metric to build it")

@@ -8,21 +8,28 @@ import functools
 
 import pytest
 from contract.generated import comparing, drawing
-from jobs import needs
+from jobs import chosen, needs
 
 SEEDS = [seed for seed in range(38) if drawing.job_of(seed) in drawing.JOBS[:2]]
+USUAL = [2, 3, 7, 9, 11, 12, 16, 23, 28, 29, 30, 33]  # they too cover every choice
 
 
-@functools.cache
-def differences_in(job):
-    return comparing.compare([seed for seed in SEEDS if drawing.job_of(seed) == job])
+@pytest.fixture(scope="module")
+def differences_in(request):
+    seeds = [p["seed"] for p in chosen(request, test_a_job_ends_as_one_process_does)]
+    return functools.cache(
+        lambda job: comparing.compare([seed for seed in seeds if drawing.job_of(seed) == job])
+    )
+
+
+def case(seed):
+    marks = [needs(drawing.job_of(seed)[0]), *[pytest.mark.slow] * (seed not in USUAL)]
+    return pytest.param(seed, marks=marks)
 
 
 @pytest.mark.job
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=needs(drawing.job_of(seed)[0])) for seed in SEEDS]
-)
-def test_a_job_ends_as_one_process_does(seed):
+@pytest.mark.parametrize("seed", [case(seed) for seed in SEEDS])
+def test_a_job_ends_as_one_process_does(differences_in, seed):
     lines = differences_in(drawing.job_of(seed))[seed]
     assert not lines, "\n".join([str(drawing.draw(seed)), *lines])
 
@@ -41,6 +48,7 @@ def test_the_seeds_cover_every_choice():
 
     assert len(SEEDS) == 30
     assert choices(seed for seed in range(1000) if drawing.job_of(seed)[1] == 2) == choices(SEEDS)
+    assert set(USUAL) <= set(SEEDS) and choices(USUAL) == choices(SEEDS)
 
 
 @pytest.mark.parametrize("part", ["weights", "history", "evaluate", "predict"])

@@ -39,6 +39,7 @@ CASES = {
 }
 # Horovod's two kinds share a watchdog, so each of these faults runs on the other kind anyway.
 SLOW = {"TF_CONFIG gloo": ["leaves", "stuck"], "mpirun mpi": ["frozen", "pauses"]}
+SLOW["kerasperf gloo"] = ["bad_input"]  # as on JAX, under the same launcher
 
 
 @dataclasses.dataclass
@@ -129,7 +130,7 @@ def outcomes(request, tmp_path_factory):
                 time.sleep(0.1)
         for backend, plan in plans.items():
             forks = [sys.executable, SCRIPTS / "forked_jobs.py", json.dumps(plan)]
-            process = jobs.start(forks, {**SLOW_CYCLES, "KERAS_BACKEND": backend})
+            process = jobs.start(forks, SLOW_CYCLES | jobs.variables_of(backend))
             forked = jobs.finish(process, timeout=300)
             assert forked.returncode == 0, forked.stderr
         deadline = time.monotonic() + 90
