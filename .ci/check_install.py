@@ -19,7 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+LEFT_OUT = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in LEFT_OUT}
 LIST_FILES = "import importlib.metadata as m; print(*m.files('kerasperf'), sep='\\n')"
 MAKE_IMAGES = "import image_files; image_files.make_folders('images', classes=2, size=8)"
 
