@@ -58,6 +58,7 @@ def check_files(python: Path, folder: Path) -> None:
     names = {file.split("/")[0] for file in files if not file.endswith("/bin/kerasperf")}
     names = {name for name in names if not re.fullmatch(r"kerasperf-.*\.dist-info", name)}
     require(names == {"kerasperf"}, f"its top-level names are {sorted(names)}")
+    require(any(file.endswith("/licenses/LICENSE") for file in files), "it has no licence")
     require("kerasperf/py.typed" in files, "it has no py.typed")
 
 
