@@ -8,7 +8,7 @@ TOYS ?= --models=resnet50,ResNet50
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check gpu-check horovod lint
+.PHONY: demo check docs gpu-check horovod lint
 .PHONY: test test-all test-addons test-jax test-wheel test-git
 
 demo: .venv/.installed
@@ -57,6 +57,9 @@ test-git:
 gpu-check:
 	PYTHONPATH="$(CURDIR):$(CURDIR)/experiments$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(PYTHON) -u -m gpu_check $(ARGS)
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
