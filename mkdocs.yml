@@ -31,6 +31,7 @@ nav:
       - jobs.md
       - sharding.md
       - predicting.md
+      - virtual-workers.md
       - optimizer-state.md
   - Make it faster:
       - slow-runs.md
@@ -74,7 +75,6 @@ plugins:
             show_source: false
             show_if_no_docstring: true
             merge_init_into_class: true
-            inherited_members: true
             separate_signature: true
             docstring_options:
               warn_missing_types: false

@@ -41,5 +41,6 @@ def reference() -> str:
         lines.append(f"\n## `{module}`")
         for name, members in names.items():
             path = f"kerasperf{module.removeprefix('kp')}.{name}"
-            lines.append(f"\n::: {path}\n    options: {{members: {members or False}}}")
+            options = f"members: {members or False}, inherited_members: {members}"
+            lines.append(f"\n::: {path}\n    options: {{{options}}}")
     return "\n".join(lines)
