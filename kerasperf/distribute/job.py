@@ -27,11 +27,13 @@ class Virtual:
     Attributes:
         is_exact: Whether the user has asked for the same bits, and not only the same batches.
         steps: Those of an epoch of the run that is resumed, if they are known.
+        pieces: Into how many each batch is cut, so that every process gets as many.
     """
 
     count: int
     is_exact: bool
     steps: int | None = None
+    pieces: int = 1
 
 
 _virtual: Virtual | None = None
@@ -131,9 +133,14 @@ def virtual_size() -> int:
     return chosen.count if (chosen := virtual()) else size()
 
 
+def hands() -> int:
+    """Among how many the data is dealt out."""
+    return chosen.count * chosen.pieces if (chosen := virtual()) else size()
+
+
 def is_virtual() -> bool:
     """Whether a step is that of a virtual worker."""
-    return (chosen := virtual()) is not None and chosen.count >= size()
+    return virtual() is not None and (hands() > size() or (hands() == size() and is_exact()))
 
 
 def is_exact() -> bool:
@@ -142,12 +149,12 @@ def is_exact() -> bool:
 
 def workers() -> int:
     """How many parts a step's batch has: one for each virtual worker, or else for each process."""
-    return max(virtual_size(), size())
+    return max(hands(), size())
 
 
 def workers_of(process: int) -> range:
     """Those whose batches the process of that rank trains on, or takes a piece of."""
-    count, processes = virtual_size(), size()
+    count, processes = hands(), size()
     if count < processes:
         return range(process % count, process % count + 1)
     return range(-(-process * count // processes), -(-(process + 1) * count // processes))

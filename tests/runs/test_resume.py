@@ -149,7 +149,8 @@ def test_a_script_with_a_plain_compile_stops_and_resumes_as_a_job(train, tmp_pat
 def test_a_new_worker_gets_seeds_of_its_own(train, tmp_path):
     assert train(tmp_path, ["--own_fit"]).codes == [143]
     done = train(tmp_path, ["--own_fit"], workers=2, engine="tensorflow")
-    assert done.codes == [0, 0] and "Epoch 1 goes on after its step 2, not 5" in done.output
+    assert done.codes == [0, 0] and "after step 5" in done.output and "schedule stay" in done.output
+    assert int(CheckpointFiles(done.run / "checkpoints").newest()["position"]["step"]) == 24
     assert last_state(done.run)[SEED] != last_state(done.run)[f"rank1/{SEED}"]
 
 

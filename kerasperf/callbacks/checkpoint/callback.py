@@ -103,12 +103,11 @@ class Checkpoint(keras.callbacks.Callback):
         if stored is None:
             return 0
         was = Position(**stored["position"])
-        # If all workers have all the batches, a step takes one for each.
-        is_dealt = math.ceil(steps_per_epoch / was.workers) == was.steps_per_epoch
-        is_kept = is_dealt or was.workers % job.size() == 0
-        now = position_in(stored, was.workers if is_kept else job.size(), steps_per_epoch)
-        batch = min(now.batch * (was.workers if is_dealt else 1), steps_per_epoch)
-        return now.epoch * steps_per_epoch + batch
+        if math.ceil(steps_per_epoch / was.workers) == was.steps_per_epoch:
+            # Each process has all the batches, and a step takes one for each worker.
+            return was.epoch * steps_per_epoch + min(was.batch * was.workers, steps_per_epoch)
+        steps = was.epoch * (was.steps_per_epoch or steps_per_epoch) + was.batch
+        return steps * was.workers // job.virtual_size()
 
     def load_best(self, model: keras.Model) -> None:
         """Gives a built model the weights of the best checkpoint. All ranks call it."""
@@ -225,7 +224,7 @@ class Checkpoint(keras.callbacks.Callback):
             "the optimizer": " ".join(type(optimizer).__name__ for optimizer in found),
             "accumulation_steps": self._accumulation_steps(),
             "steps_per_execution": self._trained.steps_per_execution,
-            f"the length of an epoch on {_workers(job.virtual_size())}": self.params["steps"],
+            f"the length of an epoch on {_workers(job.hands())}": self.params["steps"],
             **self._settings,
         }
 
@@ -261,7 +260,7 @@ class Checkpoint(keras.callbacks.Callback):
         if was.workers != now.workers and not is_finished:
             notice(
                 f"the checkpoint is of {_workers(was.workers)}, and this job has {now.workers}. "
-                "Each has data or shards of its own, so the global batch changes. Epoch "
+                "Its optimizer is sharded already, so the global batch changes. Epoch "
                 f"{now.epoch + 1} goes on after its step {now.batch}, not {was.batch}."
             )
         elif now.workers != job.size() and not is_finished:

@@ -13,7 +13,7 @@ from kerasperf.distribute.sharding.kinds import Origin, is_dataset, kind_of, mar
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.settings import with_data_threads
 
-_reading = 0
+_reading = _dealt_among = 0
 _has_stood_aside = False
 
 
@@ -60,7 +60,14 @@ def is_left_whole(data: Any) -> bool:
 
 def as_dealt(dataset: Any) -> Any:
     """`as_shard`, for data that has a batch for each of this process's workers in turn."""
-    return mark(dataset, Origin.DEALT)
+    global _dealt_among
+    _dealt_among = job.virtual_size()
+    return mark(dataset, Origin.DEALT if job.virtual() else Origin.OWN)
+
+
+def is_dealt(data: Any) -> bool:
+    """Whether `as_dealt` has marked it, for as many workers as there are now."""
+    return origin(data) is Origin.DEALT and _dealt_among == job.virtual_size()
 
 
 def as_shard(dataset: Any) -> Any:

@@ -19,7 +19,7 @@ from kerasperf.backend.interface.steps import Batch, filler, in_turns
 from kerasperf.distribute import job
 from kerasperf.distribute.sharding import draws, parts, py_datasets
 from kerasperf.distribute.sharding.kinds import kind_of
-from kerasperf.training.memory import pieces
+from kerasperf.training.memory.pieces import cut, is_made_of_rows
 
 
 @dataclasses.dataclass
@@ -27,11 +27,13 @@ class Stream:
     """Attributes:
     served: The workers for whom it has a batch in turn, until it ends.
     length: Returns its batches in a pass, as `Lockstep` takes them.
+    pieces: Into how many each batch is cut, before they are dealt.
     before_pass: Is told the number of each pass that is about to be opened.
     """
 
     served: range
     length: Callable[[], float | None]
+    pieces: int = 1
     before_pass: Callable[[int], None] = lambda _: None
 
     def lengths(self) -> list[float | None]:
@@ -39,12 +41,13 @@ class Stream:
         length, count = self.length(), len(self.served)
         if length is None or math.isinf(length):
             return [length] * len(job.own_workers())
-        return [len(range(self.served.index(w), int(length), count)) for w in job.own_workers()]
+        total = int(length) * self.pieces
+        return [len(range(self.served.index(w), total, count)) for w in job.own_workers()]
 
 
 def own_part(epochs: Epochs, data: Any, stream: Stream) -> Any:
     """What to read of `data`, which all processes have. Notes in `stream` whom that serves."""
-    own, count, kind = job.own_workers(), job.virtual_size(), kind_of(data)
+    own, count, kind = job.own_workers(), job.hands(), kind_of(data)
     stream.served = range(count)
     if kind == "tf_data":
         from kerasperf.distribute.sharding.tf_data import virtual_parts
@@ -67,8 +70,9 @@ def own_part(epochs: Epochs, data: Any, stream: Stream) -> Any:
 class Hands:
     """One pass over a stream, held ready for this process's workers."""
 
-    def __init__(self, model: keras.Model, source: Iterator[Batch], served: range) -> None:
-        self._source, self._model, self._next = source, model, itertools.cycle(served)
+    def __init__(self, model: keras.Model, source: Iterator[Batch], stream: Stream) -> None:
+        self._source, self._model, self._next = source, model, itertools.cycle(stream.served)
+        self._pieces = stream.pieces
         self._held = {worker: collections.deque[Batch]() for worker in job.own_workers()}
 
     def has_more(self) -> bool:
@@ -88,7 +92,8 @@ class Hands:
 
     def _has_one(self, worker: int) -> bool:
         while not self._held[worker] and (read := backend.steps.take(self._model, self._source)):
-            for batch, owner in zip(read, self._next, strict=False):
+            pieces = (piece for batch in read for piece in _cut(batch, self._pieces))
+            for batch, owner in zip(pieces, self._next, strict=False):
                 if owner in self._held:
                     self._held[owner].append(batch)
         return bool(self._held[worker])
@@ -96,10 +101,12 @@ class Hands:
 
 def _own_piece(batch: Batch) -> Batch:
     """With more processes than workers, those that share a worker divide its rows."""
-    count = job.virtual_size()
+    count = job.hands()
     sharing = range(job.rank() % count, job.size(), count)
-    if job.is_virtual() or len(sharing) == 1:
-        return batch
-    if not pieces.is_made_of_rows(batch):
-        return batch if job.rank() < count else filler(batch)
-    return pieces.cut(batch, len(sharing))[sharing.index(job.rank())]
+    return _cut(batch, len(sharing))[sharing.index(job.rank())] if count < job.size() else batch
+
+
+def _cut(batch: Batch, count: int) -> list[Batch]:
+    if count == 1 or is_made_of_rows(batch):
+        return cut(batch, count)
+    return [batch, *[filler(batch)] * (count - 1)]

@@ -13,7 +13,7 @@ from kerasperf.backend.epochs import Epochs, NoBatches
 from kerasperf.distribute import job, sharding
 from kerasperf.distribute.sharding import arrays, draws, generators, holdings, parts, py_datasets
 from kerasperf.distribute.sharding.fingerprints import agree, gather
-from kerasperf.distribute.sharding.kinds import Origin, is_array, kind_of
+from kerasperf.distribute.sharding.kinds import is_array, kind_of
 from kerasperf.runtime.errors import JobError
 from kerasperf.training.feeding import dealing
 
@@ -46,7 +46,7 @@ def before_keras(given: tuple[Any, ...], plan: Plan, *, is_split: bool = False) 
     """
     arrays.forget_fellows()
     x, kind = given[0], kind_of(given[0])
-    plan.is_dealt = parts.origin(x) is Origin.DEALT
+    plan.is_dealt = parts.is_dealt(x)
     plan.is_left_whole = parts.is_left_whole(x)
     leaves = keras.tree.flatten(given)
     are_arrays = x is not None and all(leaf is None or is_array(leaf) for leaf in leaves)
@@ -80,26 +80,28 @@ def divide(epochs: Epochs, plan: Plan, during_fit: contextlib.ExitStack) -> deal
     """
     stream = dealing.Stream(job.own_workers(), lambda: length_of(epochs))
     if plan.is_divided:  # a generator
-        stream.served = range(job.virtual_size())
+        stream.served = range(job.hands())
     if agree(gather(kind := kind_of(epochs.data))) and kind is not None:
         _take_part(epochs, plan, stream, during_fit)
     if (virtual := job.virtual()) is None:
         return None
     if not (plan.is_divided or plan.is_dealt) and plan.trains:
-        _allow_own_data(epochs, virtual)
+        _keep_global_batch(epochs, virtual, stream)
+        return stream
     return stream if plan.is_divided or plan.is_dealt or job.is_virtual() else None
 
 
-def _allow_own_data(epochs: Epochs, virtual: job.Virtual) -> None:
-    """It keeps the global batch only if each process can stand for as many workers."""
+def _keep_global_batch(epochs: Epochs, virtual: job.Virtual, stream: dealing.Stream) -> None:
+    """Where each process has data of its own, all must take as much of theirs in a step."""
     if virtual.is_exact and job.size() > 1:
         raise JobError(
             "The processes have different training data, so the virtual workers' batches would "
             "depend on their number. Give all processes all the data: fit divides it."
         )
-    if virtual.count % job.size():
-        job.set_virtual(None)
-    elif epochs.steps and virtual.steps:
+    stream.pieces = job.size() // math.gcd(virtual.count, job.size())
+    job.set_virtual(dataclasses.replace(virtual, pieces=stream.pieces))
+    stream.served = job.own_workers()
+    if epochs.steps and virtual.steps:
         epochs.steps = virtual.steps
 
 
@@ -119,7 +121,7 @@ def _take_part(
         in_batches = kind == "arrays" and agree(gather(epochs.batch_size))
         if in_batches and epochs.can_deal_batches() and len(own) == 1:
             _replace(epochs, data)
-            return epochs.deal_batches(own[0], job.virtual_size())
+            return epochs.deal_batches(own[0], job.hands())
         if job.virtual():
             data = dealing.own_part(epochs, data, stream)
         else:

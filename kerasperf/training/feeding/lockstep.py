@@ -142,7 +142,7 @@ class Lockstep:
         self._epochs.close_pass()
         self._stream.before_pass(self._passes)
         self._passes += 1
-        hands = Hands(self._model, self._epochs.new_pass(), self._stream.served)
+        hands = Hands(self._model, self._epochs.new_pass(), self._stream)
         return self._epochs.notes.setdefault("ahead", hands)
 
     def _complete(self, expected: list[int], batches: list[Batch]) -> list[Batch]:

@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import jobs
+import keras
 import pytest
+import toy
 
+import kerasperf as kp
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles
 
 pytestmark = [pytest.mark.backends, pytest.mark.job, jobs.needs("jax")]
@@ -40,6 +43,21 @@ def test_a_signal_to_one_rank_and_other_numbers_of_workers(tmp_path):
 
     more = stopped.rename(tmp_path / "more")
     done = jobs.run_job(SCRIPT, 2, "jax", [same, more], env=PATHS)
-    assert done.returncode == 0 and "is of 1 worker, and this job has 2" in done.stderr, done.stderr
+    assert done.returncode == 0 and "has 1 worker, and this job 2 processes" in done.stderr, (
+        done.stderr
+    )
     assert last_state(same) == last_state(whole)
     assert last_state(more)[SEED] != last_state(more)[f"rank1/{SEED}"]
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 1), pytest.param((3, 2, 4), marks=pytest.mark.slow)])
+def test_other_numbers_of_processes_end_as_stock_keras_does_on_the_global_batch(tmp_path, sizes):
+    script = SCRIPT.with_name("moving.py")
+    for size, stop in zip(sizes, [(1, 4), (2, 2), ()], strict=True):
+        done = jobs.run_job(script, size, "jax", [tmp_path, *stop], env=PATHS)
+        assert done.returncode == 0, done.stderr
+    stock = toy.dense_model()
+    stock.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 9)), "mse")
+    toy.fit(stock, *toy.data(144), batch_size=24 * sizes[0], epochs=3)
+    for way in ("whole", "sharded"):
+        toy.assert_same_weights(kp.load_model(tmp_path / f"{way}.keras"), stock, atol=1e-5)

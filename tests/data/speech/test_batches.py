@@ -105,7 +105,7 @@ def test_a_large_corpus_has_few_shapes_and_little_padding():
 def test_the_dataset_starts_at_any_step_without_reading_earlier_ones(clips, monkeypatch):
     batches, first = batches_of(clips, augmentation=EVERYTHING), 10**12 + 1
     batch, asked = batches.batch, []
-    monkeypatch.setattr(batches, "batch", lambda step: asked.append(step) or batch(step))
+    monkeypatch.setattr(batches, "batch", lambda step, turn: asked.append(step) or batch(step))
     dataset = batches.dataset(first)
     assert dataset.cardinality() == tf.data.INFINITE_CARDINALITY
     types = [spec.dtype for spec in tf.nest.flatten(dataset.element_spec)]

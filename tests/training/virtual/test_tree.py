@@ -24,7 +24,7 @@ def pairwise(rows):
 def test_any_number_of_processes_adds_in_pairs(count, processes, seed):
     processes, rng = min(processes, count), np.random.default_rng(seed)
     rows = list((rng.normal(size=(count, 50)) * 10 ** rng.uniform(-3, 3, (count, 50))).astype("f4"))
-    with mock.patch.multiple(job, size=lambda: processes, virtual_size=lambda: count):
+    with mock.patch.multiple(job, size=lambda: processes, hands=lambda: count):
         held = [job.workers_of(rank) for rank in range(processes)]
     assert [worker for own in held for worker in own] == list(range(count))
     assert max(map(len, held)) - min(map(len, held)) <= 1
