@@ -30,7 +30,7 @@ horovod: .venv/.installed-dev
 # With XLA_FLAGS set, JAX optimises the tests' machine code as it does a user's.
 test-all: export XLA_FLAGS ?=
 test-all: TOYS :=
-test-all: test test-addons test-jax test-wheel test-git
+test-all: .kubernetes test test-addons test-jax test-wheel test-git
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # tensorflow-addons needs TensorFlow 2.15, and that needs Python 3.9 to 3.11.
@@ -81,6 +81,11 @@ $(BIN)/python:
 .seaweedfs/bin/weed:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.seaweedfs" \
 		--override-channels --channel conda-forge seaweedfs
+
+# The control plane on which the tests try examples/clusters/kubernetes.yaml.
+.kubernetes:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.kubernetes" \
+		--override-channels --channel conda-forge etcd kubernetes-client kubernetes-server
 
 .venv-addons/.installed:
 	$(ADDONS_PYTHON) -m venv .venv-addons

@@ -32,6 +32,7 @@ nav:
       - sharding.md
       - predicting.md
       - virtual-workers.md
+      - elastic.md
       - optimizer-state.md
   - Make it faster:
       - slow-runs.md

@@ -11,6 +11,7 @@ from kerasperf.runtime.storage.paths import Location, PathLike, exists, location
 FORMAT = 1
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
+ATTEMPTS = "attempts.json"
 MODEL = "model.keras"
 CONFIG = "train-config.json"
 CHECKPOINTS = "checkpoints"

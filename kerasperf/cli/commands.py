@@ -16,6 +16,7 @@ from kerasperf.callbacks.timeline.steps import parse_steps
 from kerasperf.cli import backend_flag, output
 from kerasperf.cli.flag_table import GROUPS, TASK_GROUPS
 from kerasperf.distribute import job
+from kerasperf.distribute.cluster.variables import SLOTS
 from kerasperf.distribute.launch import launcher
 from kerasperf.models import registry
 from kerasperf.runs import presets, results
@@ -180,6 +181,10 @@ def _settings_in(call: Call) -> dict[str, Any]:
 def _starts_workers(call: Call) -> bool:
     check_count("workers", call.flags.get("workers", 1))
     check_count("max_restarts", restarts := call.flags.get("max_restarts", 0), 0)
+    if SLOTS in os.environ:  # a worker of an elastic job, and perhaps the only one left
+        return False
+    if "min_workers" in call.flags:  # the launcher refuses it within another's job
+        return True
     if restarts and job.in_job():
         raise InputError(
             "--max_restarts is for jobs that kerasperf starts. Have your scheduler run the same "
@@ -195,7 +200,8 @@ def _start_workers(call: Call, config: RunConfig) -> int:
     if urls and call.flags.get("isolate"):
         raise InputError(f"Isolated workers could not reach {urls[0]}. Leave --isolate out.")
     may_fetch = urls or "://" in str(call.typed)  # workers read the flagfiles again
-    options = {k: v for k, v in call.flags.items() if k in ("engine", "timeout", "max_restarts")}
+    passed = ("engine", "timeout", "max_restarts", "min_workers")
+    options = {k: v for k, v in call.flags.items() if k in passed}
     arguments = call.relaunch or [call.command, *call.typed]
     once = ["--max_restarts=0"] if "max_restarts" in options else []  # restarting is not theirs
     return launcher.launch(
@@ -210,7 +216,7 @@ def _join(call: Call, config: RunConfig) -> None:
     if config.profile_steps and call.command in ("train", "benchmark"):
         os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")  # lets Timeline switch Horovod's on
     init(config.precision, **{k: value for k, value in call.flags.items() if k in INIT_ARGUMENTS})
-    if call.flags.get("workers", job.size()) != job.size():
+    if call.flags.get("workers", job.size()) != job.size() and SLOTS not in os.environ:
         raise InputError(
             f"--workers={call.flags['workers']} does not match the {job.size()} ranks that the "
             "launcher started. Leave the flag out."

@@ -168,7 +168,8 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
     },
     "Workers": {
         "workers": Flag(WHOLE, JOBS, "Processes to start on this host."),
-        "virtual_workers": Flag(WHOLE, ("train", "benchmark"), "Train as so many workers, with the same bits on any number of processes up to that."),
+        "min_workers": Flag(WHOLE, ("train", "launch"), "Go on without workers that are lost for good, down to this many, and take them back when they can start."),
+        "virtual_workers": Flag(WHOLE, ("train", "benchmark", "launch"), "Train as so many workers, with the same bits on any number of processes up to that."),
         "engine": Flag(Choice(*ENGINES), JOBS, f"One of {', '.join(ENGINES)}. The default is auto."),
         "sparse": Flag(Choice("auto", "dense", "gather"), TRAINS, "How sparse gradients travel: auto (default), dense or gather."),
         "compression": Flag(Choice("float16", none=None), TRAINS, "float16 halves the bytes exchanged; none (default)."),

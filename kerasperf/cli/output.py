@@ -59,6 +59,8 @@ def run_rows(summary: Mapping[str, Any]) -> dict[str, str]:
         rows["step time"] = f"median {step['median']:.4g} s, p95 {step['p95']:.4g} s"
         rows["bottleneck"] = summary["bottleneck"] or "unknown"
     rows["first step"] = f"{summary['first_step_seconds']:.1f} s"
+    if len(summary.get("attempts", ())) > 1:
+        rows["goodput"] = f"{summary['goodput']:.0%} over {len(summary['attempts'])} attempts"
     rows["peak memory"] = f"{summary['peak_memory_bytes'] / 2**30:.2f} GiB"
     if summary["peak_gpu_memory_bytes"] is not None:
         rows["peak GPU memory"] = f"{summary['peak_gpu_memory_bytes'] / 2**30:.2f} GiB"

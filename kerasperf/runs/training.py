@@ -2,13 +2,14 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
 from kerasperf import backend
-from kerasperf.analysis import record
+from kerasperf.analysis import goodput, record
 from kerasperf.analysis.speed import without_nan
 from kerasperf.backend import choice, derived
 from kerasperf.callbacks.throughput.callback import Throughput, share_among_workers
@@ -66,9 +67,11 @@ def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
         else:
             del summary[results.PENDING]
             model = _trained_model(task)
+        began = time.time()
         if task.has_evaluation_data:
             with explained_errors(task):
                 summary["metrics"].update(without_nan(task.evaluate(model)))
+        summary.update(goodput.with_evaluation(summary, began, job.size()))
         _store(task, summary)
     return summary
 

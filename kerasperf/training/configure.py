@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from kerasperf import backend
 from kerasperf.backend import choice
+from kerasperf.distribute.cluster.variables import sharing_cores
 from kerasperf.runtime import cores, devices, noise, settings
 from kerasperf.runtime.allocator import tune_allocator
 from kerasperf.runtime.gpu_paths import defaults, parse
@@ -49,7 +50,7 @@ def configure(
     setup, paths = backend.setup, parse(gpu_paths)
     if "keras" not in sys.modules:
         choice.use(backend.name())
-    worker_cores = cores.cores_per_worker(local_size, maybe_pinned=maybe_pinned)
+    worker_cores = cores.cores_per_worker(sharing_cores(local_size), maybe_pinned=maybe_pinned)
     given = {pool: size for pool, size in threads.items() if size is not None}
     threads = {**setup.threads_from_environment(), **given}
     plan_threads(worker_cores, on_gpu=False, **threads)  # refuses bad sizes before the slow import

@@ -52,6 +52,7 @@ def test_a_run_is_trained_used_and_reported(store, tmp_path, capsys):
     names = store.names("run")
     assert {name.split("/")[0] for name in names} == {
         *("checkpoints", "model.keras", "images.json", "train-config.json", "summary.json"),
+        "attempts.json",
         *("metrics.jsonl", "unfinished-metrics.jsonl", "tensorboard", "timeline", "report.html"),
     }
     assert "timeline/rank0/steps-2-2.trace.json.gz" in names

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from kerasperf.analysis import record
@@ -15,6 +15,7 @@ _COLORS = (
     *("#2563c9", "#e0731d", "#1d9a6c", "#c2378a", "#7a52c7", "#0f9bb5"),
     *("#a8861a", "#d33c3c", "#5d6b7c", "#6fa52a", "#8c5a3c", "#14306b"),
 )
+_LABELLED_SHARE = 0.07  # a narrower part of a bar has no room for its figure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,21 @@ def keyed(text: str, color: str) -> Element:
 
 def legend(keys: Iterable[Element]) -> Element:
     return tag("div", *keys, class_="legend")
+
+
+def bar(shares: Mapping[str, float], looks: Mapping[str, tuple[str, str]]) -> Element:
+    """`looks` has the heading and the colour of each share."""
+    parts = [
+        tag(
+            "div",
+            f"{share:.0%}" if share >= _LABELLED_SHARE else "",
+            style=f"width: {min(share, 1):.2%}; background: {looks[key][1]}",
+            title=f"{looks[key][0]}: {share:.1%}",
+        )
+        for key, share in shares.items()
+        if share > 0
+    ]
+    return tag("div", *parts, class_="bar")
 
 
 def section(title: str, remark: str, *content: Element | None) -> Element:

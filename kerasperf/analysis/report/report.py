@@ -6,7 +6,8 @@ from xml.etree.ElementTree import Element
 from kerasperf.analysis import record
 from kerasperf.analysis.report import run_charts
 from kerasperf.analysis.report.page import document, tag
-from kerasperf.analysis.report.parts import Shown, figure, keyed, legend, section, show, table
+from kerasperf.analysis.report.parts import Shown, bar, figure, keyed, legend, section, show, table
+from kerasperf.analysis.report.wall_time import goodput_section
 from kerasperf.analysis.runs import PARTS, Run, differences
 from kerasperf.analysis.verdict import text as verdict_text
 
@@ -19,7 +20,6 @@ _SHARES = {
     "straggler": ("waiting for the slowest rank", "#c2378a"),
 }
 _SCORES = ("loss", "top1", "top5", "bleu", "wer", "cer")
-_LABELLED_SHARE = 0.07  # a narrower part of a bar has no room for its figure
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -32,7 +32,7 @@ def render(runs: Sequence[Run]) -> str:
         tag("header", tag("h1", f"{MARK}: {subject}"), tag("p", _machines(runs), class_="muted")),
         _overview(shown),
         _verdicts(shown),
-        tag("div", _breakdown(shown), _parts(shown), class_="grid"),
+        tag("div", _breakdown(shown), goodput_section(shown), _parts(shown), class_="grid"),
         tag(
             "div",
             *run_charts.courses(shown),
@@ -114,17 +114,7 @@ def _breakdown(shown: Sequence[Shown]) -> Element | None:
     bars = []
     for one in shown:
         shares = {key: one.run.number("time_shares", key) or 0 for key in _SHARES}
-        parts = [
-            tag(
-                "div",
-                f"{share:.0%}" if share >= _LABELLED_SHARE else "",
-                style=f"width: {min(share, 1):.2%}; background: {_SHARES[key][1]}",
-                title=f"{_SHARES[key][0]}: {share:.1%}",
-            )
-            for key, share in shares.items()
-            if share > 0
-        ]
-        bars += [one.label(), tag("div", *parts, class_="bar")] if parts else []
+        bars += [one.label(), bar(shares, _SHARES)] if max(shares.values()) > 0 else []
     if not bars:
         return None
     keys = legend(keyed(*look) for look in _SHARES.values())

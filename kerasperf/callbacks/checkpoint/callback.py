@@ -31,7 +31,7 @@ from kerasperf.callbacks.checkpoint.restore import (
     restore,
     restore_weights,
 )
-from kerasperf.callbacks.checkpoint.timing import TIME_IS_UP, Timing
+from kerasperf.callbacks.checkpoint.timing import GO_ON, TIME_IS_UP, TO_GROW, Timing
 from kerasperf.callbacks.checkpoint.workers import position_in, workers_to_keep
 from kerasperf.callbacks.checkpoint.writer import Writer
 from kerasperf.distribute import job
@@ -277,6 +277,8 @@ class Checkpoint(keras.callbacks.Callback):
     def _save_if(self, is_due: bool, *, is_best: bool = False, may_slip: bool = True) -> None:
         """A save that `may_slip` stays due while the one before it is slow to be written."""
         wish = self._timing.agreed_wish()
+        if wish == TO_GROW and (not may_slip or has_open_window(self._trained)):
+            wish = GO_ON  # it is asked again after the next step, if there is one
         # An open window holds a sum for each worker, so the clock waits for it to close.
         is_time = wish == TIME_IS_UP and not has_open_window(self._trained)
         if not (is_due or is_time or wish > TIME_IS_UP):
@@ -285,8 +287,11 @@ class Checkpoint(keras.callbacks.Callback):
             notice(f"writing to {self._files.folder} is slow, so checkpoints come later than due.")
             return
         self._save(is_best)
+        answer = self._timing.launcher.answer
+        if wish == TO_GROW and not from_first(lambda: answer(self._writer.finish())):
+            return
         if wish > TIME_IS_UP:
-            if from_first(self._writer.finish):
+            if wish != TO_GROW and from_first(self._writer.finish):
                 step, folder = self._position.step, self._files.folder
                 notice(f"saved step {step} in {folder}. Run the same command again to go on.")
             try:

@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import poll
+from kerasperf.distribute.cluster import progress
 from kerasperf.distribute.launch.supervisor import stop_signals
 from kerasperf.runtime import background
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 
-# A worker's wish is one of these, or TIME_IS_UP plus a signal's number. The largest wins.
-GO_ON, TIME_IS_UP = 0, 1
+# A worker's wish is one of these, or TO_GROW plus a signal's number. The largest wins.
+GO_ON, TIME_IS_UP, TO_GROW = 0, 1, 2
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -40,6 +41,7 @@ class Timing:
 
     Attributes:
         heard: The job's wish, if a poll that was due anyway has asked for it at this step.
+        launcher: Where an elastic job's progress goes, and the request to stop and grow comes from.
     """
 
     def __init__(self, every: int | str) -> None:
@@ -48,10 +50,12 @@ class Timing:
         self._signal = 0
         self._handlers: dict[int, Any] = {}
         self.heard: int | None = None
+        self.launcher = progress.Reporter()
 
     def restart(self, step: int) -> None:
         """Counts from now."""
         self._saved_step, self._saved_at = step, time.monotonic()
+        self.launcher.saved(step, job.size())
 
     def steps_are_up(self, step: int) -> bool:
         return bool(self._steps) and step // self._steps > self._saved_step // self._steps
@@ -59,7 +63,9 @@ class Timing:
     def wish(self) -> int:
         """What this worker wants. Rank 0's clock is the job's."""
         if self._signal:
-            return TIME_IS_UP + self._signal
+            return TO_GROW + self._signal
+        if self.launcher.is_asked_to_stop():
+            return TO_GROW
         is_late = 0 < self._seconds <= time.monotonic() - self._saved_at
         return TIME_IS_UP if is_late and job.rank() == 0 else GO_ON
 
@@ -101,7 +107,9 @@ class Timing:
 
     def leave(self, wish: int) -> NoReturn:
         """Exits as the signal behind `wish` would have, after any handler of the user's."""
-        number, handler = wish - TIME_IS_UP, self._handlers.get(wish - TIME_IS_UP)
+        if wish == TO_GROW:
+            raise SystemExit(progress.GROW_EXIT_CODE)
+        number, handler = wish - TO_GROW, self._handlers.get(wish - TO_GROW)
         if callable(handler):
             handler(number, None)
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

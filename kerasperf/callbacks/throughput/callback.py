@@ -12,6 +12,8 @@ from kerasperf.analysis.verdict import text
 from kerasperf.backend.adapter import Adapter
 from kerasperf.backend.interface.measuring import MOST_IN_FLIGHT
 from kerasperf.backend.interface.steps import Logs
+from kerasperf.callbacks import internals
+from kerasperf.callbacks.throughput.attempt_log import AttemptLog
 from kerasperf.callbacks.throughput.batch_counts import CountObjects
 from kerasperf.callbacks.throughput.log_files import LogFiles
 from kerasperf.callbacks.throughput.pause_clock import CHECKPOINT, LOG_FILES, PauseClock
@@ -39,7 +41,8 @@ class Throughput(keras.callbacks.Callback):
     `step_seconds_p95`, `jitter`, `first_step_seconds` and `peak_memory_mb`.
 
     Args:
-        log_dir: A folder or a URL for `metrics.jsonl`, with a line for each step and each epoch.
+        log_dir: A folder or a URL for `metrics.jsonl`, with a line for each step and each epoch,
+            and for `attempts.json`, from which the goodput of a resumed run is known.
         tensorboard: Whether to write TensorBoard's files under `log_dir` too.
         warmup_steps: Steps at the start that are not timed. The first call never is.
         batch_size: Samples in each step, for a model whose batches do not tell.
@@ -91,9 +94,12 @@ class Throughput(keras.callbacks.Callback):
         self._close_files()  # a `fit` that raised has left them open
         if self._log_dir is not None and job.rank() == 0:
             self._files = LogFiles(self._log_dir, tensorboard=self._tensorboard)
+        folder = self._log_dir if self._files else None
+        self._attempts = AttemptLog(folder, self._workers, self._clock, internals.while_fitting())
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch, self._times.epoch = epoch, Period()
+        self._attempts.begin_epoch(epoch)
         self._clock.add_markers()
         self._meter.pipeline.expect()
 
@@ -135,6 +141,8 @@ class Throughput(keras.callbacks.Callback):
     def on_train_end(self, logs: Logs | None = None) -> None:
         Adapter.of(self.model).remove_hook(self)
         self._clock.remove_markers()
+        self._write(self._collect())
+        self._attempts.finish()
         self._summarize(time.perf_counter() - self._began)
         self._close_files()
         self._meter.batches.new_elements.clear()
@@ -147,11 +155,12 @@ class Throughput(keras.callbacks.Callback):
         self._clock.claim(CHECKPOINT)  # on JAX it saves between steps, where no marker stands
         self._summarize()
         log_bytes = self._files.make_durable() if self._files else None
-        return {"summary": self.summary, "log_bytes": log_bytes}
+        return {"summary": self.summary, "log_bytes": log_bytes, "attempts": self._attempts.save()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes on from `get_state`. Call it after `on_train_begin` and before the first epoch."""
         self._earlier = self.summary = state["summary"]
+        self._attempts.resume(state.get("attempts"))
         self._meter.start_counting()  # the optimizer's counts have been restored
         if self._files and state["log_bytes"] is not None:
             self._files.cut(state["log_bytes"])
@@ -173,7 +182,9 @@ class Throughput(keras.callbacks.Callback):
             logs: Those of the latest call, with what earlier callbacks have added.
         """
         times, lines = self._times, []
-        for call, own_logs, ended in self._meter.collect(leaving):
+        for collected in self._meter.collect(leaving):
+            call, own_logs, ended = collected
+            self._attempts.add(collected)
             if not times.calls:
                 self._first_step_seconds = ended - self._clock.began
             if not times.is_warm:
@@ -204,6 +215,8 @@ class Throughput(keras.callbacks.Callback):
         found.update({} if found["timed_steps"] else self._earlier)
         found.update(steps=self._steps(), **self._scaling())
         found["samples"] = int(samples) if math.isfinite(samples) else None
+        first = self._attempts.history().fields() if job.rank() == 0 else None
+        found.update(self._from_all(first)[0] or self._attempts.history().fields())
         self.summary = speed.without_nan(found)
 
     def _from_all(self, own: Any) -> list[Any]:

@@ -47,12 +47,14 @@ class PauseClock:
     Attributes:
         began: When it was made.
         pauses: For each label, its seconds in all and in its longest turn.
+        totals: The seconds of each kind of pause, which `restart` leaves as they are.
     """
 
     def __init__(self, member: keras.callbacks.Callback, steps: Steps) -> None:
         """Call it from the `on_train_begin` of `member`, one of the callbacks."""
         self._label: Label | None = None
         self._steps, self._thread = steps, threading.get_ident()
+        self.totals: dict[str, float] = {}
         self.restart()
         self.began = self._start
         self._list = internals.calling_list(member)
@@ -93,7 +95,13 @@ class PauseClock:
             seconds, longest = self.pauses.get(self._label, (0.0, 0.0))
             turn = max(0.0, now - max(self._since, self._steps.idle_since()))
             self.pauses[self._label] = (seconds + turn, max(longest, turn))
+            self.totals[self._label[0]] = self.totals.get(self._label[0], 0.0) + turn
         self._label, self._since = label, now
+
+    def turn(self) -> tuple[str | None, float]:
+        """The kind of the present pause, if any, and when it began. Any thread may ask."""
+        label = self._label
+        return label and label[0], self._since
 
     def claim(self, label: Label) -> None:
         """Gives `label` the time until the next marker, unless this is someone's turn."""

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import os
+import re
 import socket
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -108,3 +109,9 @@ def explain_timeout(
         f"the job ends after a wait of {timeout:g} s: {cause}. If such a wait is normal here, "
         "raise the limit with kp.init(timeout=...) or KERASPERF_TIMEOUT."
     )
+
+
+def rank_blamed_in(text: str) -> int | None:
+    """The rank that froze or got stuck, if `text` has such an explanation of a timeout."""
+    found = re.search(r"the job ends after a wait of \S+ s: ranks? (\d+)", text)
+    return int(found[1]) if found else None

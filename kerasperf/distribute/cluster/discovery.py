@@ -84,6 +84,8 @@ def _from_another_launcher(variables: Mapping[str, str]) -> Placement | None:
         )
         if launchers >= found.size or is_separate(variables):
             return torch
+        if torchrun.most_hosts(variables) >= found.size:
+            return torch  # it is elastic, and the other tasks have been lost or are yet to come
         doubt = (
             f"{found.launcher} started {found.size} tasks, and this one's torchrun joins "
             f"{launchers} of them. Give torchrun --nnodes={found.size} and one --rdzv-endpoint, or "

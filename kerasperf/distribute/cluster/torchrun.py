@@ -1,6 +1,10 @@
 """Reads PyTorch's variables, which torchrun, Kubeflow and many job scripts set."""
 
+import contextlib
+import re
 from collections.abc import Mapping
+
+import psutil
 
 from kerasperf.distribute.cluster import slurm
 from kerasperf.distribute.cluster.firewall import resolve
@@ -61,11 +65,23 @@ def hosts(variables: Mapping[str, str]) -> list[str]:
     is_first_pod = "KUBERNETES_SERVICE_HOST" in variables and own.endswith(_FIRST_POD)
     if is_first_pod and master in (own, "localhost"):  # a PyTorchJob has a service for each pod
         return [f"{own.removesuffix(_FIRST_POD)}-worker-{n}" for n in range(count - 1)]
-    if slurm.step_size(variables) == count and "SLURM_STEP_NODELIST" in variables:
+    is_in_step = count <= slurm.step_size(variables) <= max(count, most_hosts(variables))
+    if is_in_step and "SLURM_STEP_NODELIST" in variables:
         nodes = slurm.expand_hosts(variables["SLURM_STEP_NODELIST"])
         if resolve([master]) & resolve(nodes):  # or the ranks meet on another network
             return nodes
     return []
+
+
+def most_hosts(variables: Mapping[str, str]) -> int:
+    """The MAX of an elastic torchrun's `--nnodes=MIN:MAX`, or 0. It does not tell its workers."""
+    lines = []
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            lines.append(" ".join(parent.cmdline()))
+    lines.append(f"--nnodes={variables.get('PET_NNODES', '')}")
+    found = re.search(r"--nnodes[= ](?:\d+:(\d+))?", "\n".join(lines))
+    return int(found[1] or 0) if found else 0
 
 
 def holds_master_port(variables: Mapping[str, str]) -> bool:

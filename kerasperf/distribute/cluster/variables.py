@@ -14,6 +14,7 @@ PORT = "KERASPERF_PORT"
 SECRET = "KERASPERF_SECRET"
 ADMIT = "KERASPERF_ADMIT"
 SEPARATE = "KERASPERF_SEPARATE"
+GROW_AFTER = "KERASPERF_GROW_AFTER"
 VIRTUAL_WORKERS = "KERASPERF_VIRTUAL_WORKERS"
 
 # Our launcher tells its workers these.
@@ -22,6 +23,7 @@ PORTS = "KERASPERF_PORTS"
 ENGINE = "KERASPERF_ENGINE"
 PARTS = "KERASPERF_PARTS"  # how many launchers share the job
 EXITS = "KERASPERF_EXITS"  # a folder that gets a file for each rank that has exited
+SLOTS = "KERASPERF_SLOTS"  # the workers of an elastic job when it lacks none
 
 # A worker's children inherit its variables, but are not workers. This holds the worker's id.
 JOINED = "KERASPERF_JOINED"
@@ -40,6 +42,11 @@ def whole_number(variables: Mapping[str, str], name: str, default: int | None = 
     if not value.strip().isdecimal():
         raise InputError(f"{name} must be a whole number. Received: {value!r}.")
     return int(value)
+
+
+def sharing_cores(local_size: int) -> int:
+    """Among how many the cores are divided. A job that shrinks keeps its threads, and its bits."""
+    return max(local_size, whole_number(os.environ, SLOTS, 1))
 
 
 @contextlib.contextmanager

@@ -16,13 +16,16 @@ from pathlib import Path
 from kerasperf.distribute.cluster import variables
 from kerasperf.distribute.cluster.discovery import outer_placement
 from kerasperf.distribute.cluster.placement import Placement
-from kerasperf.distribute.launch import supervisor
+from kerasperf.distribute.launch import gpus, growth, supervisor
+from kerasperf.distribute.launch.roster import Roster
+from kerasperf.distribute.launch.supervisor import Ending, Plan
 from kerasperf.runtime.cores import cores_per_worker
 from kerasperf.runtime.devices import visible_gpus
 from kerasperf.runtime.errors import BAD_INPUT, InputError, check_choice, check_count
 from kerasperf.runtime.notices import notice
 
 MOST_WORKERS = 256
+_GPU = "CUDA_VISIBLE_DEVICES"
 _SUPERVISE = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from kerasperf.distribute.launch.supervisor import main; sys.exit(main(*sys.argv[2:]))"
@@ -38,6 +41,8 @@ def launch(
     timeout: float | None = None,
     all_output: bool = False,
     max_restarts: int = 0,
+    min_workers: int | None = None,
+    virtual_workers: int | None = None,
     separate: bool = False,
 ) -> int:
     """Runs `command` once for each worker, and returns the job's exit code.
@@ -55,6 +60,10 @@ def launch(
         all_output: Whether to show every line of the other ranks too, after "[rank N]".
         max_restarts: How often to run the job again after it fails. It is not run again after
             exit code 2, which means bad input, or after a signal to this process.
+        min_workers: Makes the job elastic. It goes on without a worker that is lost for good, down
+            to this many, and takes that one back when it can. `max_restarts` then counts only the
+            failures that this does not cure.
+        virtual_workers: What `kp.init` takes by default. In an elastic job that is `workers`.
         separate: Whether the workers are a job of their own even if this process is one of several
             that srun, say, has started. By default the workers of all those make one job.
 
@@ -81,18 +90,63 @@ def launch(
     outer = None if separate or engine == "single" else outer_placement()
     if outer:
         _require_joinable(outer, isolate)
-    own = [{**shared, **share} for share in divide_host(workers, outer)]
+    shared |= _virtual_workers(workers, virtual_workers, is_elastic=min_workers is not None)
+    if min_workers is None:
+        roster, shares = None, divide_host(workers, outer)
+    else:
+        shares = _elastic_shares(workers, min_workers, outer)
+        roster = Roster([share.get(_GPU, "") for share in shares], min_workers)
+    own = [{**shared, **share} for share in shares]
     part = (outer.rank, outer.size) if outer else (0, 1)
     isolate = False if outer else isolate
-    plan = supervisor.Plan([os.fspath(word) for word in command], own, isolate, all_output, part)
+    plan = Plan([os.fspath(word) for word in command], own, isolate, all_output, part)
+    return _run_until_done(plan, roster, max_restarts)
 
-    for restart in range(max_restarts + 1):
-        if restart:
-            notice(f"starting the job again (restart {restart} of {max_restarts}).")
-        code, was_signalled = _supervise(plan)
-        if code in (0, BAD_INPUT) or was_signalled:
-            break
-    return code
+
+def _run_until_done(whole: Plan, roster: Roster | None, max_restarts: int) -> int:
+    plan, restarts = whole, 0
+    while True:
+        if roster:
+            used = [whole.variables[slot] for slot in roster.used()]
+            plan = dataclasses.replace(whole, variables=used, absent=roster.absent())
+        ending, was_signalled = _supervise(plan)
+        if ending.code in (0, BAD_INPUT) or was_signalled:
+            return ending.code
+        if roster and roster.goes_on(ending):
+            continue
+        if restarts == max_restarts:
+            return ending.code
+        restarts += 1
+        notice(f"starting the job again (restart {restarts} of {max_restarts}).")
+
+
+def _virtual_workers(workers: int, given: int | None, *, is_elastic: bool) -> dict[str, str]:
+    if given is not None:
+        check_count("virtual_workers", given, workers)
+    elif is_elastic and not os.environ.get(variables.VIRTUAL_WORKERS):
+        given = workers
+    return {} if given is None else {variables.VIRTUAL_WORKERS: str(given)}
+
+
+def _elastic_shares(workers: int, least: int, outer: Placement | None) -> list[dict[str, str]]:
+    """As `divide_host`. A host that has lost GPUs already starts with those that it has."""
+    check_count("min_workers", least)
+    growth.least_seconds()  # a bad value is refused now, and not when a worker is lost
+    if least > workers:
+        raise InputError(f"`min_workers` must be at most `workers`, {workers}. Received: {least}.")
+    if outer:
+        raise InputError(
+            f"{outer}, and --min_workers is for a job on one host. Across hosts, use torchrun with "
+            "--nnodes=MIN:MAX, or have your scheduler run the job again."
+        )
+    count = len(visible_gpus())
+    if least <= count < workers:
+        notice(f"this host has GPUs for {count} of the {workers} workers. Starting those.")
+    shares = divide_host(max(least, min(count or workers, workers)))
+    full = {variables.SLOTS: str(workers), **_library_threads(cores_per_worker(workers))}
+    if not count:
+        return [{**share, **full} for share in shares]
+    return [{**full, _GPU: name} for name in gpus.lasting_names([s[_GPU] for s in shares])]
 
 
 def _require_joinable(outer: Placement, isolate: bool | None) -> None:
@@ -109,22 +163,29 @@ def _require_joinable(outer: Placement, isolate: bool | None) -> None:
         )
 
 
-def _supervise(plan: supervisor.Plan) -> tuple[int, bool]:
-    """Runs the job once. Returns its exit code, and whether this process was asked to stop."""
+def _supervise(plan: Plan) -> tuple[Ending, bool]:
+    """Runs the job once. Returns how it ended, and whether this process was asked to stop."""
     # The supervisor does the work. It sees this pipe close even if this process is killed.
     reader, writer = os.pipe()
+    answer, answering = os.pipe()
     # The package's folder may be on the path of this process alone.
     program = [sys.executable, "-P", "-c", _SUPERVISE, str(Path(__file__).parents[3])]
-    program += [str(reader), json.dumps(dataclasses.asdict(plan))]
+    program += [str(reader), str(answering), json.dumps(dataclasses.asdict(plan))]
     sys.stdout.flush()
     sys.stderr.flush()
-    with open(writer, "wb", buffering=0), _passing_signals(writer) as signals:
+    with (
+        open(writer, "wb", buffering=0),
+        open(answer, "rb") as answers,
+        _passing_signals(writer) as signals,
+    ):
         try:
-            process = subprocess.Popen(program, pass_fds=[reader])
+            process = subprocess.Popen(program, pass_fds=[reader, answering])
         finally:
             os.close(reader)
-        code = process.wait()
-    return (code if code >= 0 else 128 - code), bool(signals)
+            os.close(answering)
+        told, code = answers.read(), process.wait()
+    ending = Ending(**json.loads(told)) if told else Ending(code if code >= 0 else 128 - code)
+    return ending, bool(signals)
 
 
 def divide_host(workers: int, outer: Placement | None = None) -> list[dict[str, str]]:
@@ -132,22 +193,26 @@ def divide_host(workers: int, outer: Placement | None = None) -> list[dict[str, 
 
     `outer` is this launcher's place, if others may share the host with it.
     """
-    gpus = visible_gpus()
-    if 0 < len(gpus) < workers:
+    names = visible_gpus()
+    if 0 < len(names) < workers:
         raise InputError(
-            f"{workers} workers need a GPU each, and this host has {len(gpus)}. Start at most "
-            f'{len(gpus)}, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+            f"{workers} workers need a GPU each, and this host has {len(names)}. Start at most "
+            f'{len(names)}, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
         )
     before, launchers = (outer.local_rank, outer.local_size) if outer else (0, 1)
     cores = min(
         cores_per_worker(workers), cores_per_worker(workers * launchers, maybe_pinned=bool(outer))
     )
-    # kp.init sizes TensorFlow's pools. This is for NumPy's and the other libraries'.
-    shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(cores))}
-    if not gpus:
+    shared = _library_threads(cores)
+    if not names:
         return [shared] * workers
-    own = (gpus[(before * workers + worker) % len(gpus)] for worker in range(workers))
-    return [{**shared, "CUDA_VISIBLE_DEVICES": gpu} for gpu in own]
+    own = (names[(before * workers + worker) % len(names)] for worker in range(workers))
+    return [{**shared, _GPU: gpu} for gpu in own]
+
+
+def _library_threads(cores: int) -> dict[str, str]:
+    """kp.init sizes the backend's pools. This is for NumPy's and the other libraries'."""
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(cores))}
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ _ECHO = re.compile(
 _ECHO_HOLD_SECONDS = 20.0
 _KEPT_BYTES = 1 << 16
 _SHOWN_LINES = 40
+_LONGEST_WORDS = 500
 _SHOW_CURSOR = b"\x1b[?25h"
 
 
@@ -111,6 +112,16 @@ class Relay:
             if code not in (2, FOLLOW_ON_EXIT_CODE) and not error.startswith(_NOTICE):
                 self.say(f"rank {self._first_rank + rank} failed with exit code {code}:")
             self._write(error)
+
+    def last_words(self, rank: int) -> str:
+        """The exception or the error message that `rank` ended on, or nothing."""
+        error = _error_in(self._tails[rank])
+        if error.startswith(_TRACEBACK):
+            lines = error.rpartition(_TRACEBACK)[2].splitlines()
+            error = next((line for line in lines if line[:1].strip()), b"")
+        elif not error.startswith((_NOTICE + b"error: ", _NOTICE + b"the job ends after")):
+            return ""
+        return error.partition(b"\n")[0][:_LONGEST_WORDS].decode(errors="replace")
 
     def say(self, message: str) -> None:
         self._write(self._fresh_line() + _NOTICE + message.encode(errors="replace") + b"\n")

@@ -8,19 +8,23 @@ import ctypes
 import dataclasses
 import json
 import os
+import re
 import secrets
 import select
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import psutil
 
-from kerasperf.distribute.cluster import variables
+from kerasperf.distribute.cluster import progress, variables
+from kerasperf.distribute.cluster.diagnosis import rank_blamed_in
 from kerasperf.distribute.cluster.rendezvous import reserve_port
+from kerasperf.distribute.launch import growth
 from kerasperf.distribute.launch.isolation import isolate
 from kerasperf.distribute.launch.relay import Relay
 
@@ -36,7 +40,7 @@ class Plan:
     """A job, as the launcher describes it.
 
     `variables` holds each worker's own. `part` is this launcher's number among those that share the
-    job, and how many they are.
+    job, and how many they are. `absent` are the slots that an elastic job would like back.
     """
 
     command: list[str]
@@ -44,6 +48,26 @@ class Plan:
     isolate: bool | None
     all_output: bool
     part: tuple[int, int] = (0, 1)
+    absent: list[growth.Absent] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """How a job ended.
+
+    Attributes:
+        code: Its exit code.
+        rank: The worker that caused its failure, counted on this host.
+        error: That one's exception or message, without its numbers. Empty if it just died.
+        saved_steps: How far an elastic job's checkpoints had come.
+        returning: The slots for which it has saved its work and stopped.
+    """
+
+    code: int
+    rank: int | None = None
+    error: str = ""
+    saved_steps: int = 0
+    returning: list[int] = dataclasses.field(default_factory=list)
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -68,8 +92,9 @@ class Supervisor:
         self._workers: list[subprocess.Popen[bytes]] = []
         self._own_signals: list[int] = []  # the workers share the group, so they had these too
         self._passed_signals: list[int] = []
+        self._returning: list[int] = []
 
-    def run(self) -> int:
+    def run(self) -> Ending:
         for number in stop_signals():
             signal.signal(number, lambda number, frame: self._own_signals.append(number))
         if self._plan.isolate is not False and not isolate() and self._plan.isolate:
@@ -92,11 +117,17 @@ class Supervisor:
                     self._start(rank, {**shared, **own, variables.RANK: str(rank)})
                 except OSError as error:
                     self._relay.say(f"cannot run {self._plan.command[0]}: {error.strerror}.")
-                    return 2
-            return self._wait(Path(exits))
+                    return Ending(2)
+            files = progress.Files(Path(exits))
+            if absent := [growth.Absent(*one) for one in self._plan.absent]:
+                arguments = files, absent, self._returning
+                threading.Thread(target=growth.watch, args=arguments, daemon=True).start()
+            ending = self._wait(Path(exits), files)
+            return dataclasses.replace(ending, saved_steps=files.saved_steps())
 
     def _start(self, rank: int, own: dict[str, str]) -> None:
-        inherited = {name: value for name, value in os.environ.items() if name != variables.JOINED}
+        outer = (variables.JOINED, variables.SLOTS)  # of a job that this launcher is a child of
+        inherited = {name: value for name, value in os.environ.items() if name not in outer}
         with self._relay.streams(rank) as (stdin, stdout, stderr):
             worker = subprocess.Popen(
                 self._plan.command,
@@ -108,7 +139,7 @@ class Supervisor:
             )
         self._workers.append(worker)
 
-    def _wait(self, exits: Path) -> int:
+    def _wait(self, exits: Path, files: progress.Files) -> Ending:
         ended: dict[int, int] = {}  # exit codes, in the order of exit
         deadline = float("inf")
         while len(ended) < len(self._workers) and time.monotonic() < deadline:
@@ -116,7 +147,7 @@ class Supervisor:
                 0
             ]
             if self._launcher in ready and not self._hear_launcher():
-                return 1
+                return Ending(1)
             for rank, worker in enumerate(self._workers):
                 if rank not in ended and worker.poll() is not None:
                     ended[rank] = worker.returncode
@@ -125,20 +156,33 @@ class Supervisor:
             if signals := max(self._own_signals, self._passed_signals, key=len):
                 wait = _SECONDS_AFTER_SIGNAL if len(signals) == 1 else 0
                 deadline = min(deadline, time.monotonic() + wait)
+            elif ended and files.stopped.exists():
+                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_SIGNAL)
             elif any(code not in (0, variables.FOLLOW_ON_EXIT_CODE) for code in ended.values()):
                 break
             elif any(ended.values()):
                 deadline = min(deadline, time.monotonic() + _SECONDS_FOR_CAUSE)
             self._relay.pump()
 
-        if len(ended) == len(self._workers) and not any(ended.values()):
-            return 0
+        is_unfinished = files.stopped.exists()  # even if a script has turned that into exit code 0
+        if len(ended) == len(self._workers) and not any(ended.values()) and not is_unfinished:
+            return Ending(0)
         if signals := self._own_signals or self._passed_signals:
-            return 128 + signals[0]
+            return Ending(128 + signals[0])
+        if is_unfinished:
+            return Ending(progress.GROW_EXIT_CODE, returning=list(self._returning))
+        return self._failure(ended)
+
+    def _failure(self, ended: dict[int, int]) -> Ending:
         causes = [r for r, code in ended.items() if code not in (0, variables.FOLLOW_ON_EXIT_CODE)]
         rank = (causes or [r for r, code in ended.items() if code])[0]
         self._relay.show_failure(rank, ended[rank])
-        return ended[rank] if causes and ended[rank] > 0 else 1
+        if not causes or ended[rank] < 0:
+            return Ending(1, rank)
+        words = self._relay.last_words(rank)
+        if (stuck := rank_blamed_in(words)) in range(len(self._workers)):
+            return Ending(ended[rank], stuck)
+        return Ending(ended[rank], rank, re.sub(r"0x[0-9a-f]+|\d+", "", words))
 
     def _hear_launcher(self) -> bool:
         """Passes on a signal that the launcher alone got. Returns whether the launcher lives."""
@@ -171,5 +215,9 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)
 
 
-def main(launcher: str, plan: str) -> int:
-    return Supervisor(Plan(**json.loads(plan)), int(launcher)).run()
+def main(launcher: str, answer: str, plan: str) -> int:
+    """The first two are pipes: from the launcher, and to it."""
+    ending = Supervisor(Plan(**json.loads(plan)), int(launcher)).run()
+    with contextlib.suppress(OSError):  # the launcher has been killed
+        os.write(int(answer), json.dumps(dataclasses.asdict(ending)).encode())
+    return ending.code

@@ -95,4 +95,6 @@ def test_a_resumed_run_counts_on(tmp_path, epochs_left, monkeypatch):
     counts = [second.summary[key] for key in ("steps", "samples", "skipped_steps")]
     assert counts == [5 * epochs, 40 * epochs, epochs]
     assert steps_in(tmp_path) == list(range(1, 5 * epochs + 1))
-    assert epochs_left or second.summary == states[0]["summary"]
+    over_all_attempts = dict.fromkeys(("goodput", "wall_seconds", "lost_steps", "attempts"))
+    found, saved = (own | over_all_attempts for own in (second.summary, states[0]["summary"]))
+    assert epochs_left or found == saved
