@@ -42,7 +42,7 @@ def each_job(*only):
 
 def run(folder, engine, size, listed):
     """What each rank found."""
-    arguments, backend = [folder, *listed], {"KERAS_BACKEND": jobs.backend_of(engine)}
+    arguments, backend = [folder, *listed], jobs.variables_of(jobs.backend_of(engine))
     if size == 1:
         done = jobs.finish(jobs.start([sys.executable, cases.__file__, *arguments], backend), 1800)
     else:
