@@ -24,7 +24,8 @@ def deliver(
         workers: How many the examples have been divided among. `fit` then leaves them as they are.
     """
     ready = settings.as_own_pipeline(batches.map(last_step, num_parallel_calls=_BATCHES_AHEAD))
-    return as_dealt(ready) if workers > 1 or job.virtual() else ready
+    is_whole_in_a_job = job.virtual_size() > 1 or (job.has_peers() and not job.virtual())
+    return ready if workers == 1 and is_whole_in_a_job else as_dealt(ready)
 
 
 def in_turn(datasets: Sequence[tf.data.Dataset]) -> tf.data.Dataset:

@@ -106,3 +106,8 @@ def step_with_no_weights(optimizer: Optimizer) -> None:
     if isinstance(optimizer, keras.optimizers.Nadam):
         optimizer._backend_update_step([], [], optimizer.learning_rate)
     optimizer._iterations.assign_add(1)
+
+
+def rate_of(optimizer: keras.optimizers.Optimizer) -> object:
+    """Its schedule, or else the variable or function that has its rate."""
+    return vars(optimizer).get("_learning_rate")

@@ -35,6 +35,7 @@ def configure(
     local_rank: int,
     local_size: int,
     maybe_pinned: bool,
+    in_job: bool,
     threads: dict[str, int | None],
     onednn: bool | None,
     allocator: bool,
@@ -54,6 +55,8 @@ def configure(
     given = {pool: size for pool, size in threads.items() if size is not None}
     threads = {**setup.threads_from_environment(), **given}
     plan_threads(worker_cores, on_gpu=False, **threads)  # refuses bad sizes before the slow import
+    if in_job and threads.get("inter_op") == 1:
+        threads["inter_op"] = 2  # a virtual worker's step holds one while its collectives run
     too_late: list[str] = []
 
     onednn = setup.choose_onednn(onednn, too_late)

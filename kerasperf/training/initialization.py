@@ -58,7 +58,7 @@ def init(
         timeout: The seconds that a rank waits for the others before it ends the job; `math.inf`
             for no limit. The default is KERASPERF_TIMEOUT, or else 600.
         intra_op_threads: Threads that share the work of one op.
-        inter_op_threads: Ops that may run at once.
+        inter_op_threads: Ops that may run at once. A job has at least two.
         data_threads: Threads of tf.data's private pool.
         gpu_threads: Threads that only launch GPU kernels.
         onednn: Whether to use oneDNN's CPU kernels. By default they are used.
@@ -95,6 +95,7 @@ def init(
         local_rank=placement.local_rank if placement else 0,
         local_size=placement.local_size if placement else 1,
         maybe_pinned=placement is not None and placement.launcher in ("mpirun", "srun"),
+        in_job=placement is not None,
         threads={
             "intra_op": intra_op_threads,
             "inter_op": inter_op_threads,

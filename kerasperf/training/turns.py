@@ -76,6 +76,7 @@ class _Turns:
     def as_one_worker(self, run: Callable[[Batch], Logs], batch: Batch) -> Logs:
         if not job.is_virtual():
             return run(batch)
+        layers = len(self._model.variables)
         seeds = replicas.seeds_of(self._model) + ([self._unseeded.state] if self._unseeded else [])
         bases = list(map(backend.tensors.value_of, seeds))
         index = self._index(bases[0]) if seeds else None
@@ -88,10 +89,14 @@ class _Turns:
             seed.assign(base)
         for number, weight in enumerate(self._own_weights()):
             self._keep_that_of_first(weight, f"{self._phase}.own{number}")
-        if (op := backend.steps.stateful_draw()) and job.is_exact():
+        is_kept = (
+            len(self._model.variables) == layers
+        )  # or this trace has built some, and is dropped
+        if job.is_exact() and is_kept and (op := backend.steps.stateful_draw(seeds)):
             raise InputError(
-                f"The step of {self._model.name} draws random numbers with TensorFlow's {op}, "
-                "which virtual workers cannot repeat. Use keras.random in its place."
+                f"The step of {self._model.name} draws random numbers with {op}, which virtual "
+                "workers cannot repeat. Use keras.random, with no seed or with a SeedGenerator "
+                "that is an attribute of a layer."
             )
         return logs
 
@@ -209,8 +214,8 @@ class _Turns:
         for optimizer in distributed_in(model) if self._phase == "train" else ():
             state = counters_of(optimizer)[0]
             found += [*state.shared, *state.scratch, *self._sums()]
-            if not is_stock(model):  # its update may be applied in a round before the last
-                found += [*model.trainable_weights, *optimizer.variables]
+            if not is_stock(model):  # it may write any weight, and apply before the last round
+                found += [w for w in [*model.weights, *optimizer.variables] if w.dtype != "string"]
         if backend.steps.ASSIGNS_IN_PLACE:
             found = list(filter(backend.tensors.has_value, found))
         return list({id(variable): variable for variable in found}.values())

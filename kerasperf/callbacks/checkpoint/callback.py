@@ -32,10 +32,11 @@ from kerasperf.callbacks.checkpoint.restore import (
     restore_weights,
 )
 from kerasperf.callbacks.checkpoint.timing import GO_ON, TIME_IS_UP, TO_GROW, Timing
-from kerasperf.callbacks.checkpoint.workers import position_in, workers_to_keep
+from kerasperf.callbacks.checkpoint.workers import position_in
 from kerasperf.callbacks.checkpoint.writer import Writer
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
+from kerasperf.distribute.sharding import parts
 from kerasperf.runtime.errors import InputError, StorageError, check_choice, check_count
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location, PathLike, is_url, location
@@ -94,6 +95,7 @@ class Checkpoint(keras.callbacks.Callback):
         self._files = CheckpointFiles(location(directory).resolve())
         self._timing = Timing(every)
         self._keep, self._monitor, self._replay = keep, monitor, replay_data
+        self._counted_whole: bool | None = None  # whether `first_step` has, for `kp.shard`
         self._sign = 1 if mode == "min" else -1
 
     def first_step(self, steps_per_epoch: int) -> int:
@@ -107,7 +109,8 @@ class Checkpoint(keras.callbacks.Callback):
             # Each process has all the batches, and a step takes one for each worker.
             return was.epoch * steps_per_epoch + min(was.batch * was.workers, steps_per_epoch)
         steps = was.epoch * (was.steps_per_epoch or steps_per_epoch) + was.batch
-        return steps * was.workers // job.virtual_size()
+        self._counted_whole = parts.has_stood_aside()
+        return steps * was.workers // (1 if self._counted_whole else job.virtual_size())
 
     def load_best(self, model: keras.Model) -> None:
         """Gives a built model the weights of the best checkpoint. All ranks call it."""
@@ -189,6 +192,7 @@ class Checkpoint(keras.callbacks.Callback):
             stack.callback(self._loop.release)
             if not self._replay:
                 self._loop.check_endless()
+                self._check_first_step()
             from_first(lambda: stack.enter_context(claimed(folder)))
             self._writer, self._paths = Writer(self._files, self._keep), KnownPaths(self._trained)
             stack.enter_context(replaced(Adapter.of(self._trained), is_copied=job.rank() == 0))
@@ -207,6 +211,16 @@ class Checkpoint(keras.callbacks.Callback):
             self._loop.after_failed_epoch(self._writer.close)
             _held[folder] = stack.pop_all()
 
+    def _check_first_step(self) -> None:
+        notes = self._loop.epochs.notes
+        if job.is_exact() and notes.get("has uneven epochs"):
+            raise InputError(
+                "With `replay_data=False`, make `steps_per_epoch` a multiple of the "
+                f"{job.virtual_size()} virtual workers, so that each epoch begins with the first."
+            )
+        if self._counted_whole is False and notes.get("is left whole"):
+            raise InputError("With virtual workers, call `first_step` after `kp.shard`.")
+
     def _newest(self) -> Manifest | None:
         with contextlib.suppress(InputError, OSError):  # `_begin` will say what is wrong
             return self._files.newest()
@@ -220,11 +234,12 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _all_settings(self) -> dict[str, Any]:
         found = [optimizer for _, optimizer in optimizers_of(self._trained)]
+        workers = job.virtual_size() if job.is_exact() else job.size()
         return {
             "the optimizer": " ".join(type(optimizer).__name__ for optimizer in found),
             "accumulation_steps": self._accumulation_steps(),
             "steps_per_execution": self._trained.steps_per_execution,
-            f"the length of an epoch on {_workers(job.hands())}": self.params["steps"],
+            f"the length of an epoch on {_workers(workers)}": self.params["steps"],
             **self._settings,
         }
 
@@ -259,9 +274,8 @@ class Checkpoint(keras.callbacks.Callback):
         self._mid_epoch = fragile if was.batch else []
         if was.workers != now.workers and not is_finished:
             notice(
-                f"the checkpoint is of {_workers(was.workers)}, and this job has {now.workers}. "
-                "Its optimizer is sharded already, so the global batch changes. Epoch "
-                f"{now.epoch + 1} goes on after its step {now.batch}, not {was.batch}."
+                f"the checkpoint is of {_workers(was.workers)}, and this run has {now.workers}. "
+                f"Epoch {now.epoch + 1} goes on after its step {now.batch}, not {was.batch}."
             )
         elif now.workers != job.size() and not is_finished:
             notice(
@@ -330,10 +344,10 @@ def timings_of(callbacks: list[Any]) -> list[Timing]:
     return [callback._timing for callback in callbacks if isinstance(callback, Checkpoint)]
 
 
-def stored_workers(callbacks: list[Any]) -> job.Virtual | None:
-    """`workers_to_keep`, for the run that a `Checkpoint` among `callbacks` will resume."""
-    found = (from_first(one._newest) for one in callbacks if isinstance(one, Checkpoint))
-    return workers_to_keep(next(filter(None, found), None))
+def newest_of(callbacks: list[Any]) -> Manifest | None:
+    """What a `Checkpoint` among rank 0's `callbacks` will resume. All ranks call it."""
+    found = (one._newest() for one in callbacks if isinstance(one, Checkpoint))
+    return from_first(lambda: next(filter(None, found), None))
 
 
 def before_reading_generator(callbacks: list[Any], generator: Any) -> None:

@@ -14,7 +14,8 @@ from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.settings import with_data_threads
 
 _reading = _dealt_among = 0
-_has_stood_aside = False
+_left_whole: set[str | None] = set()  # the kinds of data that `shard` has
+_KERAS_BATCH_SIZE = 32
 
 
 def shard(dataset: Any, *, even: bool = False) -> Any:
@@ -35,27 +36,39 @@ def shard(dataset: Any, *, even: bool = False) -> Any:
             Those that would be one short repeat an element of the last round. It is for arrays,
             lists and a `tf.data.Dataset`.
     """
-    global _has_stood_aside
-    if job.is_exact():
-        if is_dataset(dataset):
-            return handler_of(dataset).left_whole(dataset)
-        handler_of(dataset)
-        _has_stood_aside = True  # what is built from it cannot be recognised
-        return dataset
     if isinstance(dataset, tuple) and dataset and all(map(is_dataset, dataset)):
         return tuple(shard(member, even=even) for member in dataset)
-    if job.size() > 1 and origin(dataset):
+    if job.workers() > 1 and origin(dataset):
         return dataset
+    if job.is_exact():
+        handler = handler_of(dataset)
+        _left_whole.add(kind_of(dataset))
+        return handler.left_whole(dataset) if is_dataset(dataset) else dataset
     is_together = threading.current_thread() is threading.main_thread() and not _reading
     if job.size() > 1 and is_together and kind_of(dataset):
         dataset, _ = compare(dataset, declared=True)
     return part_of(dataset, job.rank(), job.size(), even=even)
 
 
+def has_stood_aside() -> bool:
+    """Whether `shard` has left any data whole, for virtual workers."""
+    return job.is_exact() and bool(_left_whole)
+
+
 def is_left_whole(data: Any) -> bool:
     """Whether `shard` may have left it whole, so that the script counts each worker's steps."""
     is_noted = is_dataset(data) and handler_of(data).is_left_whole(data)
-    return job.is_exact() and (is_noted or _has_stood_aside)
+    # What is built from other data than a dataset cannot be recognised.
+    return job.is_exact() and (is_noted or bool(_left_whole - {"tf_data"}))
+
+
+def batch_size_of(data: Any, given: int | None) -> int | None:
+    """The rows in a batch of what `fit` was given, where that can be told without reading."""
+    if kind_of(data) == "arrays":
+        return int(given or _KERAS_BATCH_SIZE)
+    found = handler_of(data).batch_size(data) if is_dataset(data) else None
+    found = found or getattr(data, "batch_size", None)
+    return found if isinstance(found, int) else None
 
 
 def as_dealt(dataset: Any) -> Any:

@@ -96,6 +96,7 @@ class Dealt(Part):
         self._served, self._seed, self._shuffles = workers, seed, shuffles
         self._held = list(holdings.Holdings(whole).generators.values())
         self._epoch = self._pass = 0  # the second is the epoch in which the open pass began
+        self._start = 0
         self._orders: dict[tuple[int, int], list[int]] = {}
 
     @property
@@ -104,9 +105,10 @@ class Dealt(Part):
         return count and sum(len(range(worker, count, self._size)) for worker in self._served)
 
     def __getitem__(self, index: int) -> Any:
+        index += self._start
         if index == 0:
             self._pass = self._epoch
-        place, turn = divmod(index, len(self._served))
+        place, turn = divmod(index % (self.num_batches or index + 1), len(self._served))
         worker = self._served[turn]
         if self._shuffles and (count := self.whole.num_batches):
             place = self._order(len(range(worker, count, self._size)))[place]
@@ -124,13 +126,17 @@ class Dealt(Part):
     def on_epoch_begin(self) -> None:
         with draws.lock:  # a thread may still be making a batch
             super().on_epoch_begin()
-        if self.workers > 1 or self.use_multiprocessing:  # each epoch is then a new pass
+        if (self.workers > 1 or self.use_multiprocessing) and not self._start:
             self._pass = self._epoch
 
     def on_epoch_end(self) -> None:
         with draws.lock:
             super().on_epoch_end()
         self._epoch, self._orders = self._epoch + 1, {}
+
+    def skip(self, count: int) -> None:
+        """From now on it begins that many batches into the open pass."""
+        self._start = count
 
     def _order(self, count: int) -> list[int]:
         if (self._pass, count) not in self._orders:

@@ -29,12 +29,15 @@ class Stream:
     length: Returns its batches in a pass, as `Lockstep` takes them.
     pieces: Into how many each batch is cut, before they are dealt.
     before_pass: Is told the number of each pass that is about to be opened.
+    skip: If there is one, each epoch opens the data anew, after so many batches of its pass. What
+        was read ahead would be from before the data has shuffled itself.
     """
 
     served: range
     length: Callable[[], float | None]
     pieces: int = 1
     before_pass: Callable[[int], None] = lambda _: None
+    skip: Callable[[int], None] | None = None
 
     def lengths(self) -> list[float | None]:
         """Those of this process's workers."""
@@ -56,9 +59,11 @@ def own_part(epochs: Epochs, data: Any, stream: Stream) -> Any:
         if job.is_exact():
             stream.before_pass = virtual_parts.seeding_layers(data)
     elif kind == "py_datasets":
-        stream.served = stream.served if py_datasets.ignores_the_index(data) else own
+        is_indexed = not py_datasets.ignores_the_index(data)
+        stream.served = own if is_indexed else stream.served
         seed = draws.common_seed() if job.is_exact() else None
-        return py_datasets.Dealt(data, stream.served, count, seed, epochs.stop_shuffling())
+        data = py_datasets.Dealt(data, stream.served, count, seed, epochs.stop_shuffling())
+        stream.skip = data.skip if is_indexed else None
     elif kind == "torch_loaders":
         loaders = parts.handler_of(data)
         ordered = loaders.part(data, 0, 1)
@@ -70,9 +75,11 @@ def own_part(epochs: Epochs, data: Any, stream: Stream) -> Any:
 class Hands:
     """One pass over a stream, held ready for this process's workers."""
 
-    def __init__(self, model: keras.Model, source: Iterator[Batch], stream: Stream) -> None:
-        self._source, self._model, self._next = source, model, itertools.cycle(stream.served)
-        self._pieces = stream.pieces
+    def __init__(
+        self, model: keras.Model, source: Iterator[Batch], stream: Stream, start: int = 0
+    ) -> None:
+        self._source, self._model, self._pieces = source, model, stream.pieces
+        self._next = itertools.islice(itertools.cycle(stream.served), start, None)
         self._held = {worker: collections.deque[Batch]() for worker in job.own_workers()}
 
     def has_more(self) -> bool:

@@ -79,16 +79,33 @@ def divide(epochs: Epochs, plan: Plan, during_fit: contextlib.ExitStack) -> deal
         How to deal them out, if there are virtual workers.
     """
     stream = dealing.Stream(job.own_workers(), lambda: length_of(epochs))
+    passes = _pass_lengths(epochs) if plan.is_left_whole else set()
     if plan.is_divided:  # a generator
         stream.served = range(job.hands())
     if agree(gather(kind := kind_of(epochs.data))) and kind is not None:
         _take_part(epochs, plan, stream, during_fit)
     if (virtual := job.virtual()) is None:
         return None
+    if plan.is_left_whole and epochs.steps in passes:
+        plan.is_left_whole = False  # the script has taken its steps from the whole's length
+    if plan.trains and epochs.steps and virtual.steps and job.size() == 1 and not virtual.is_exact:
+        # On one process nothing shows whether the script divides its data. The run's steps do.
+        plan.is_left_whole = math.ceil(epochs.steps / virtual.count) != virtual.steps
+        epochs.steps = virtual.steps if plan.is_left_whole else epochs.steps
+    is_uneven = plan.is_divided and not plan.is_left_whole and (epochs.steps or 0) % job.hands()
+    epochs.notes.update({"is left whole": plan.is_left_whole, "has uneven epochs": is_uneven})
     if not (plan.is_divided or plan.is_dealt) and plan.trains:
         _keep_global_batch(epochs, virtual, stream)
         return stream
     return stream if plan.is_divided or plan.is_dealt or job.is_virtual() else None
+
+
+def _pass_lengths(epochs: Epochs) -> set[int]:
+    if kind_of(epochs.data) == "tf_data":
+        from kerasperf.distribute.sharding.tf_data.dividing import pass_lengths
+
+        return pass_lengths(epochs.data)
+    return {epochs.length, epochs.length - 1} if epochs.length else set()
 
 
 def _keep_global_batch(epochs: Epochs, virtual: job.Virtual, stream: dealing.Stream) -> None:

@@ -82,6 +82,8 @@ class Lockstep:
         return None if math.isinf(longest) else int(longest)
 
     def _calls(self) -> Calls:
+        if self._stream and self._stream.skip:
+            self._stream.skip(self._own_used() if self._has_steps else 0)
         self._epochs.begin_epoch()
         found = self._lengths()
         self._must_ask |= None in found
@@ -113,6 +115,9 @@ class Lockstep:
             return source
         return Call(source if own[0] else iter(()), complete)
 
+    def _own_used(self) -> int:
+        return sum(self._used[worker] for worker in self._workers[self._rank])
+
     def _wanted(self) -> list[float]:
         """The batches that the steps of an epoch ask of each worker."""
         if self._total is None:
@@ -125,6 +130,10 @@ class Lockstep:
         source = self._epochs.open_pass()
         if source is None or not self._has_steps:
             return self._new_pass()
+        if self._stream and self._stream.skip:
+            self._epochs.close_pass()
+            self._epochs.notes.pop("ahead", None)
+            return Hands(self._model, self._epochs.new_pass(), self._stream, self._own_used())
         if not self._must_ask:
             return self._epochs.notes.get("ahead", source) if self._stream else source
         # A pass of unknown length may have ended with the last epoch, which leaves this one none.

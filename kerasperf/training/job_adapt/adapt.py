@@ -34,7 +34,7 @@ def adapt_on_all_data() -> None:
 
 
 def _adapt(stock: Callable[..., None], layer: Any, *given: Any, **named: Any) -> None:
-    if job.size() == 1 or _is_adapting.get():
+    if job.size() == 1 or job.is_exact() or _is_adapting.get():  # each then has all the data
         return stock(layer, *given, **named)
     _, (_, data), *rest = inspect.signature(stock).bind(layer, *given, **named).arguments.items()
     parts = [part for part in layers_of(layer) if isinstance(part, states.KINDS)]

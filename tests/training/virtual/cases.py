@@ -8,7 +8,7 @@ from pathlib import Path
 import kerasperf as kp
 
 if __name__ == "__main__":
-    kp.init(precision="float32", virtual_workers=4, intra_op_threads=1, timeout=200)
+    kp.init(precision="float32", virtual_workers=4, intra_op_threads=1, inter_op_threads=1)
     sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import keras
@@ -146,7 +146,7 @@ class Augmented(keras.utils.PyDataset):
 
 
 def python_data():
-    return fitted(dense(), Augmented())
+    return fitted(dense(), Augmented(), steps_per_epoch=5, epochs=4)
 
 
 def torch_data():
@@ -174,27 +174,36 @@ def one_batch():
     return bits(model, losses=losses)
 
 
-class Twice(keras.Sequential):
-    """Its second gradient depends on its first update, as a GAN's does. It also keeps a weight."""
+class Twice(keras.Model):
+    """Its second gradient depends on its first update, as a GAN's does. It also writes weights."""
 
-    def __init__(self, *given):
-        super().__init__(*given)
+    def __init__(self):
+        super().__init__()
+        self.inner = toy.dense_model()
         self.seen = self.add_weight((), "zeros", trainable=False)
+        self.teacher = layers.Dense(1, trainable=False, kernel_initializer="zeros")
+        self.teacher.build((1,))
+
+    def call(self, x):
+        return self.inner(x)
 
     def train_step(self, *arguments):
         first = own_step(self, *arguments)
         if not ON_JAX:
             self.seen.assign_add(ops.sum(arguments[0][1]))
+            self.teacher.bias.assign_add([1])
         return own_step(self, *([first[1], arguments[1]] if ON_JAX else arguments))
 
 
 def two_updates():
-    model = Twice([keras.Input((4,)), *toy.dense_model().layers])
+    model = Twice()
+    model(X)
     is_stock = kp.virtual_size() == 1
     optimizer = keras.optimizers.SGD(0.1, momentum=0.5)
     model.compile(optimizer if is_stock else kp.DistributedOptimizer(optimizer))
     found = fitted(model, X, Y, batch_size=12 if is_stock else 3, shuffle=False)
-    return {**found, "weights": [w.numpy().tolist() for w in model.trainable_weights]}
+    weights = [*model.trainable_weights, model.teacher.bias]
+    return {**found, "weights": [weight.numpy().tolist() for weight in weights]}
 
 
 class Draws(layers.Layer):

@@ -47,6 +47,19 @@ def is_left_whole(dataset: Node) -> bool:
     return any("left whole" in nodes.notes_of(node) for node in nodes.walk(dataset))
 
 
+def batch_size(dataset: Node) -> int | None:
+    """That of its last `batch` or `padded_batch`."""
+    sizes = (nodes.numbers_of(node).get("batch_size") for node in reversed(nodes.walk(dataset)))
+    return next(filter(None, sizes), None)
+
+
+def pass_lengths(dataset: Node) -> set[int]:
+    """What a script may take for the batches in one pass, before any `repeat`."""
+    rows = batch_size(dataset) or 1
+    lengths = [n for node in nodes.walk(dataset) if (n := int(node.cardinality())) > 0]
+    return {count for n in lengths for count in (n, n // rows, math.ceil(n / rows))}
+
+
 def cuts_in(dataset: Node) -> list[Node]:
     """The steps that take a worker's part of their input."""
     return [n for n in nodes.walk(dataset) if kind(n) == "Shard" or "repeats" in nodes.notes_of(n)]
