@@ -131,6 +131,12 @@ class Epochs:
         was, self._adapter.shuffle = self._adapter.shuffle, False
         return bool(was)
 
+    def forget_read_ahead(self) -> None:
+        """Between epochs: has the workers of a `PyDataset` begin again at its first batch."""
+        if (old := self._adapter.enqueuer) is not None:
+            old.stop()
+            self._adapter.enqueuer = type(self._adapter)(self._adapter.py_dataset).enqueuer
+
     def replace_data(self, data: Any) -> None:
         """With other data of the same kind, whose batches are like the present ones."""
         old = self._adapter

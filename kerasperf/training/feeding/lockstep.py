@@ -83,7 +83,9 @@ class Lockstep:
 
     def _calls(self) -> Calls:
         if self._stream and self._stream.skip:
-            self._stream.skip(self._own_used() if self._has_steps else 0)
+            goes_on = self._has_steps and self._epochs.open_pass() is not None
+            self._epochs.forget_read_ahead()
+            self._stream.skip(self._own_used() if goes_on else 0)
         self._epochs.begin_epoch()
         found = self._lengths()
         self._must_ask |= None in found
