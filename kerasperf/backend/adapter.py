@@ -47,6 +47,7 @@ class Adapter:
         self._compilers: dict[Phase, Callable[[Step], Step]] = {}
         self.test_pieces = 1  # into which a memory plan cuts each batch of an evaluation
         self.batch_specs: dict[Phase, Any] = dict.fromkeys(PHASES)  # of virtual workers' data
+        self.first_rows: int | None = None  # of a generator that `fit` was given
         self.is_copied = False  # whether this process keeps a copy of the state, for checkpoints
         self.kept: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
 

@@ -13,7 +13,7 @@ import keras
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
-from kerasperf.backend.interface.steps import Batch
+from kerasperf.backend.interface.steps import Batch, rows_in
 
 Calls = Iterator[tuple[int, int, Iterator[Batch]]]  # each one's first and last step, and its data
 BUILD = "_maybe_symbolic_build"  # the model's method that is shown an iterator before its first use
@@ -213,6 +213,11 @@ class Epochs:
             keras.tree.map_structure(keras.ops.convert_to_tensor, batch, none_is_leaf=False)
             for batch in getattr(self._adapter, "_first_batches", [])
         ]
+
+    @property
+    def peeked_rows(self) -> int | None:
+        """Those of a generator's first batch."""
+        return next(map(rows_in, getattr(self._adapter, "_first_batches", [])), None)
 
     def first_batches(self) -> list[Batch]:
         """The first of a pass, as JAX builds a model from it, or none."""

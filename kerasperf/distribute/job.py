@@ -27,13 +27,21 @@ class Virtual:
     Attributes:
         is_exact: Whether the user has asked for the same bits, and not only the same batches.
         steps: Those of an epoch of the run that is resumed, if they are known.
+        rows: Those of that run's first batch, if it came from a generator.
         pieces: Into how many each batch is cut, so that every process gets as many.
     """
 
     count: int
     is_exact: bool
     steps: int | None = None
+    rows: int | None = None
     pieces: int = 1
+
+    def for_batch_size(self, before: int | None, now: int | None) -> "Virtual":
+        """The workers that make the same global batch, where a script has changed its own."""
+        if not (before and now) or self.is_exact or self.count * before % now:
+            return self
+        return dataclasses.replace(self, count=self.count * before // now)
 
 
 _virtual: Virtual | None = None

@@ -17,8 +17,8 @@ from kerasperf.training.logs.loss_weight import weigh_reported_loss
 from kerasperf.training.memory.planner import plan_memory
 from kerasperf.training.overflow import watch_overflow
 from kerasperf.training.plain_fit import models_of_job
-from kerasperf.training.resuming import keep_workers_on_resume
-from kerasperf.training.turns import take_turns
+from kerasperf.training.virtual.resuming import keep_workers_on_resume
+from kerasperf.training.virtual.turns import take_turns
 
 
 def adapt(model: keras.Model, budget: Budget = "auto", on_overflow: str = "promote") -> None:

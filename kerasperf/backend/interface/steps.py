@@ -141,8 +141,8 @@ class Steps(Protocol):
     def draw_apart(self, rank: int) -> None:
         """Mixes `rank` into the global seed of the random ops in the step that is being traced."""
 
-    def stateful_draw(self, seeds: Sequence[Variable]) -> str | None:
-        """What the running trace draws random numbers with, beside these `seeds`, if anything."""
+    def stateful_draw(self) -> str | None:
+        """A random op in the running trace that keeps a state of its own, if there is one."""
 
     def cut(self, step: Step) -> Step:
         """`step`, compiled on either side of its collectives."""

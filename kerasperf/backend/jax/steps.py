@@ -272,7 +272,7 @@ def draw_apart(rank: int) -> None:
     """JAX has no global seed."""
 
 
-def stateful_draw(seeds: Sequence[Variable]) -> str | None:
+def stateful_draw() -> str | None:
     return None
 
 

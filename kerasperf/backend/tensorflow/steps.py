@@ -23,7 +23,7 @@ from kerasperf.backend.interface.steps import (
     is_filler,
     nested,
 )
-from kerasperf.backend.interface.tensors import Tensor, Variable
+from kerasperf.backend.interface.tensors import Tensor
 from kerasperf.backend.tensorflow.graphs import traced_step, traces_of
 from kerasperf.backend.tensorflow.one_trace import state_creator
 
@@ -126,13 +126,10 @@ def draw_apart(rank: int) -> None:
         graph.seed = hash((graph.seed, rank)) % 2**31
 
 
-def stateful_draw(seeds: Sequence[Variable]) -> str | None:
+def stateful_draw() -> str | None:
     if tf.executing_eagerly():
         return None
-    graph, known = tf.compat.v1.get_default_graph(), {id(seed.value) for seed in seeds}
-    if any("seed_generator_state" in v.name and id(v) not in known for v in graph.variables):
-        return "a SeedGenerator that the model does not hold"
-    whole = graph.as_graph_def()
+    whole = tf.compat.v1.get_default_graph().as_graph_def()
     nodes = itertools.chain(whole.node, *(called.node_def for called in whole.library.function))
     kinds = (node.op for node in nodes if "seed2" in node.attr and "Cudnn" not in node.op)
     return next((f"TensorFlow's {kind}" for kind in kinds), None)

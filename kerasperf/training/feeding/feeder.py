@@ -102,6 +102,8 @@ class Feeder:
         if not epochs.notes.get("is fed"):
             epochs.notes["is fed"] = True
             running.during.callback(epochs.release)
+            if running.plan.trains:
+                self._note_rows(epochs.peeked_rows, running.plan)
             if job.workers() > 1:
                 self._share(epochs, running)
             else:
@@ -122,6 +124,13 @@ class Feeder:
                 raise refusal
             if refusal:
                 build(data_batch=pattern[0])
+
+    def _note_rows(self, rows: int | None, plan: Plan) -> None:
+        """A resumed script may divide the global batch among the processes by itself."""
+        Adapter.of(self._model).first_rows = rows
+        if (virtual := job.virtual()) and virtual.rows and not plan.is_dealt:
+            others = virtual.for_batch_size(virtual.rows, gather(rows)[0])
+            job.set_virtual(others if others.count == job.size() else virtual)
 
     def _share(self, epochs: Epochs, running: _Running) -> None:
         plan = running.plan

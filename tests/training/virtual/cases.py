@@ -262,6 +262,11 @@ def refusals():
         noise = layers.Lambda(lambda x: x + tf.random.normal([5]), output_shape=(5,))
         return fitted(dense(noise), X, Y)
 
+    def stray():
+        seed = keras.random.SeedGenerator(0)
+        noise = layers.Lambda(lambda x: x + keras.random.normal([5], seed=seed), output_shape=(5,))
+        return fitted(dense(noise), X, Y)
+
     def own_loop():
         model = dense()
         model.optimizer.apply(model.get_weights(), model.trainable_weights)
@@ -269,7 +274,7 @@ def refusals():
     return {
         "own data": refusal(lambda: fitted(dense(), X + kp.rank(), Y + kp.rank())["updates"]),
         "own loop": refusal(own_loop),
-        "stateful": None if ON_JAX else refusal(stateful),
+        "draws": [] if ON_JAX else [refusal(stateful), refusal(stray)],
     }
 
 

@@ -110,4 +110,6 @@ def test_what_cannot_have_the_same_bits_is_refused_with_the_cure(results, name, 
     for found in results(name):
         assert "Give all processes all the data" in found[case]["own data"]
         assert "leave virtual_workers out" in found[case]["own loop"]
-        assert name == "jax" or "Use keras.random" in found[case]["stateful"]
+        assert ["Use keras.random" in text for text in found[case]["draws"]] == [True] * (
+            2 * (name != "jax")
+        )

@@ -41,13 +41,15 @@ def _fit(model: keras.Model, fit: Callable[..., Any], *given: Any, **named: Any)
     virtual = workers_to_keep(stored) if stored else _resumed.get(model)
     was = (stored or {}).get("kept", {}).get(_KEY, {})
     if virtual is not None and stored is not None:
-        virtual = _for_batch_size(virtual, was.get("batch_size"), rows)
+        virtual = virtual.for_batch_size(was.get("batch_size"), rows)
         _restore_schedules(model, was.get("schedules", {}))
         _resumed[model] = dataclasses.replace(virtual, steps=None)  # its later fits are the run's
+        virtual = dataclasses.replace(virtual, rows=was.get("first_rows"))
 
     def recipe() -> dict[str, Any]:
         found = {path: holder[key] for path, holder, key in _schedule_numbers(model)}
-        return {"batch_size": rows, "schedules": {path: float(n) for path, n in found.items()}}
+        sizes = {"batch_size": rows, "first_rows": Adapter.of(model).first_rows}
+        return {**sizes, "schedules": {path: float(number) for path, number in found.items()}}
 
     Adapter.of(model).keep(_KEY, recipe, lambda _: None)
     is_cut = any(driver_of(one).shards.layout is not None for one in distributed_in(model))
@@ -56,13 +58,6 @@ def _fit(model: keras.Model, fit: Callable[..., Any], *given: Any, **named: Any)
             make_room_for_collectives(model)
             job.set_virtual(virtual)
         return fit(*given, **named)
-
-
-def _for_batch_size(virtual: job.Virtual, before: int | None, now: int | None) -> job.Virtual:
-    """The workers that make the run's global batch from batches of the present size."""
-    if not (before and now) or before == now or virtual.is_exact:
-        return virtual
-    return dataclasses.replace(virtual, count=max(round(virtual.count * before / now), 1))
 
 
 def _restore_schedules(model: keras.Model, stored: dict[str, float]) -> None:

@@ -4,7 +4,6 @@ Nothing is any worker's own. Its random draws follow from its number and the ste
 is summed within the step. So a checkpoint suits any number of processes as it is.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,23 +11,21 @@ import keras
 from keras import ops
 
 from kerasperf import backend
-from kerasperf.backend import derived, internals
+from kerasperf.backend import derived
 from kerasperf.backend.adapter import OUTSIDE_XLA, PHASES, Adapter, is_stock
 from kerasperf.backend.interface.steps import Batch, Logs, Phase, filler, rows_in, turns_of
 from kerasperf.backend.interface.tensors import Tensor, Variable
-from kerasperf.distribute import job, replicas
-from kerasperf.distribute.sharding.draws import mixed
+from kerasperf.distribute import job
 from kerasperf.distribute.virtual import rounds
 from kerasperf.optimizers.distributed import counters_of, distributed_in, driver_of
 from kerasperf.optimizers.update.statistics import possible_statistics
-from kerasperf.runtime.errors import InputError
 from kerasperf.training.logs.hook import as_filler
 from kerasperf.training.logs.merging import LATER
 from kerasperf.training.logs.metrics import metrics_of
 from kerasperf.training.memory.pieces import cut
+from kerasperf.training.virtual.draws import Draws
 
 Run = Callable[[Iterator[Batch]], Logs]
-_SEED_STRIDES = {"train": 1_640_531_527, "test": 1_013_904_223}  # odd, so that no seed recurs
 
 
 def take_turns(model: keras.Model) -> None:
@@ -48,15 +45,13 @@ class _Turns:
         self._model, self._phase = model, phase
         self._has_run = self._divides_rows = False
         self._steps = 0  # since the metrics were reset
-        self._unseeded: keras.random.SeedGenerator | None = None
+        self._draws = Draws(model, phase)
         self._copied = backend.tensors.traced(lambda values: list(map(ops.copy, values)))
 
     def make(self, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        if job.is_virtual() and backend.steps.ASSIGNS_IN_PLACE and self._unseeded is None:
-            seed = mixed(internals.global_seed().numpy()[0])
-            self._unseeded = keras.random.SeedGenerator(seed)
         made = run(*given, **named)
         if job.is_virtual():
+            self._draws.prepare()
             Adapter.of(self._model).add_hook(self, self._call, self._phase)
         return made
 
@@ -76,28 +71,10 @@ class _Turns:
     def as_one_worker(self, run: Callable[[Batch], Logs], batch: Batch) -> Logs:
         if not job.is_virtual():
             return run(batch)
-        layers = len(self._model.variables)
-        seeds = replicas.seeds_of(self._model) + ([self._unseeded.state] if self._unseeded else [])
-        bases = list(map(backend.tensors.value_of, seeds))
-        index = self._index(bases[0]) if seeds else None
-        for seed, base in zip(seeds, bases, strict=True):
-            first = base[0] + ops.cast(index, seed.dtype) * _SEED_STRIDES[self._phase]
-            seed.assign(ops.stack([first, ops.zeros_like(first)]))
-        with internals.drawing_from(self._unseeded) if self._unseeded else contextlib.nullcontext():
+        with self._draws.of_worker(self._index):
             logs = run(batch)
-        for seed, base in zip(seeds, bases, strict=True):
-            seed.assign(base)
         for number, weight in enumerate(self._own_weights()):
             self._keep_that_of_first(weight, f"{self._phase}.own{number}")
-        is_kept = (
-            len(self._model.variables) == layers
-        )  # or this trace has built some, and is dropped
-        if job.is_exact() and is_kept and (op := backend.steps.stateful_draw(seeds)):
-            raise InputError(
-                f"The step of {self._model.name} draws random numbers with {op}, which virtual "
-                "workers cannot repeat. Use keras.random, with no seed or with a SeedGenerator "
-                "that is an attribute of a layer."
-            )
         return logs
 
     def _index(self, anchor: Tensor) -> Tensor:
