@@ -1,4 +1,4 @@
-"""A bidirectional GRU over padded sequences that needs no mask."""
+"""Recurrent layers over padded sequences that need no mask."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from kerasperf.layers import routes
+from kerasperf.layers.matmul import project
 from kerasperf.runtime.precision import NARROW
 
 
@@ -35,12 +36,60 @@ class BidirectionalGRU(keras.layers.Layer):
         self.built = True
 
     def call(self, sequences: Any, lengths: Any) -> Any:
-        both = (sequences, _reverse(sequences, lengths))
+        both = (sequences, reverse(sequences, lengths))
         if routes.on_cpu():
             forward, backward = _run_on_cpu([gru.cell for gru in self.directions], both)
         else:
             forward, backward = (gru(x) for gru, x in zip(self.directions, both, strict=True))
-        return ops.concatenate([forward, _reverse(backward, lengths)], axis=-1)
+        return ops.concatenate([forward, reverse(backward, lengths)], axis=-1)
+
+
+class LSTM(keras.layers.Layer):
+    """Keras's LSTM over (batch, time, channels), which can also go on by one step."""
+
+    def __init__(self, channels: int, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        start = _orthogonal if self.variable_dtype in NARROW else "orthogonal"
+        options = {"recurrent_initializer": start, "dtype": self.dtype_policy}
+        self.lstm = keras.layers.LSTM(units, return_sequences=True, name="lstm", **options)
+        with keras.name_scope(self.name):
+            self.lstm.build((None, None, channels))
+        self.built = True
+
+    def call(self, sequences: Any) -> Any:
+        if not routes.on_cpu():
+            return self.lstm(sequences)
+        import tensorflow as tf
+
+        # As for the GRUs: in float32, with the inputs' product taken before the loop.
+        kernel, recurrent_kernel, bias = self._wide_weights()
+        by_time = tf.transpose(tf.cast(sequences, tf.float32), [1, 0, 2])
+        from_inputs = tf.nn.bias_add(project(by_time, kernel), bias)
+        zeros = tf.zeros([ops.shape(sequences)[0], self.lstm.units])
+        outputs, _ = tf.scan(
+            lambda state, gates: _lstm_step(gates, state, recurrent_kernel),
+            from_inputs,
+            (zeros, zeros),
+        )
+        return tf.cast(tf.transpose(outputs, [1, 0, 2]), sequences.dtype)
+
+    def step(self, inputs: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        """The output and the cell after (batch, channels) `inputs`. Both are always float32."""
+        kernel, recurrent_kernel, bias = self._wide_weights()
+        from_inputs = ops.matmul(ops.cast(inputs, "float32"), kernel) + bias
+        return _lstm_step(from_inputs, state, recurrent_kernel)
+
+    def _wide_weights(self) -> list[Any]:
+        cell = self.lstm.cell
+        return [
+            ops.cast(w.value, "float32") for w in (cell.kernel, cell.recurrent_kernel, cell.bias)
+        ]
+
+
+def _lstm_step(from_inputs: Any, state: tuple[Any, Any], kernel: Any) -> tuple[Any, Any]:
+    write, keep, candidate, read = ops.split(from_inputs + ops.matmul(state[0], kernel), 4, axis=1)
+    cell = ops.sigmoid(keep) * state[1] + ops.sigmoid(write) * ops.tanh(candidate)
+    return ops.sigmoid(read) * ops.tanh(cell), cell
 
 
 def _orthogonal(shape: Any, dtype: Any = None) -> Any:
@@ -48,7 +97,7 @@ def _orthogonal(shape: Any, dtype: Any = None) -> Any:
     return ops.cast(keras.initializers.Orthogonal()(shape, "float32"), dtype)
 
 
-def _reverse(sequences: Any, lengths: Any) -> Any:
+def reverse(sequences: Any, lengths: Any) -> Any:
     """Reverses the real frames, and leaves the padding where it is."""
     if routes.on_tensorflow():
         import tensorflow as tf

@@ -36,16 +36,24 @@ class TokenTable(keras.layers.Layer):
     def call(self, ids: Any, first_position: Any = 0, positions: Any = None) -> Any:
         """Embeds (batch, length) ids, and adds the signal of `positions`, or else of their own."""
         width = self.table.shape[1]
-        # Rows are taken before any cast, which would make the table's gradient dense.
-        rows = routes.wide(ops.take(self.table, ids, axis=0))
-        scale = ops.cast(ops.not_equal(ids, 0), "float32")[..., None] * width**0.5
         steps = ops.arange(ops.shape(ids)[1], dtype="int32") + first_position
         rates = (1e4 ** -np.linspace(0, 1, width // 2)).astype("float32")
         angles = ops.cast(steps, "float32")[:, None] * rates
         signal = ops.concatenate([ops.sin(angles), ops.cos(angles)], axis=1)
         if positions is not None:
             signal = ops.take(signal, positions, axis=0)
-        return ops.cast(rows * scale + signal, self.compute_dtype)
+        return ops.cast(self._scaled_rows(ids) + signal, self.compute_dtype)
+
+    def vectors(self, ids: Any) -> Any:
+        """Embeds ids with no signal of their positions."""
+        return ops.cast(self._scaled_rows(ids), self.compute_dtype)
+
+    def _scaled_rows(self, ids: Any) -> Any:
+        # Rows are taken before any cast, which would make the table's gradient dense.
+        rows = routes.wide(ops.take(self.table, ids, axis=0))
+        return rows * (
+            ops.cast(ops.not_equal(ids, 0), "float32")[..., None] * rows.shape[-1] ** 0.5
+        )
 
     def logits(self, states: Any) -> Any:
         if len(states.shape) == 2:  # one position of each hypothesis

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kerasperf.models.decoding_steps import Decoder, Hypotheses
-from kerasperf.models.transformer import Transformer
+from kerasperf.models.translator import TranslationModel
 from kerasperf.runtime.errors import InputError, check_count
 
 EOS = 1
@@ -24,16 +24,16 @@ class BeamSearch:
         target_ids = search([[2, 17, 230, 1], [2, 9, 1]])
 
     Args:
-        model: A `Transformer`. The search reads its weights as they are at each call.
+        model: A `TranslationModel`. The search reads its weights as they are at each call.
         beam_size: Hypotheses kept for each sentence. 1 is greedy search.
         length_penalty: 0 ranks by probability alone; more favours longer hypotheses.
-        cache: Whether to keep the keys and values of earlier positions. Without, every step
+        cache: Whether to keep the decoder's work on earlier positions. Without, every step
             runs the decoder over the whole prefix, for the same result.
     """
 
     def __init__(
         self,
-        model: Transformer,
+        model: TranslationModel,
         beam_size: int = 4,
         length_penalty: float = 0.6,
         cache: bool = True,

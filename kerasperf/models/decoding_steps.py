@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerasperf.layers import tracing
-from kerasperf.models.transformer import Transformer
+from kerasperf.models.translator import TranslationModel
 
 
 class Decoder:
@@ -18,41 +18,43 @@ class Decoder:
         model: The model.
         beams: The most hypotheses that a sentence has.
         candidates: How many next tokens a step proposes for each hypothesis. Never padding.
-        cache: Whether a step reuses the keys and values of the positions before it.
+        cache: Whether a step reuses what the model kept of the positions before it.
     """
 
-    def __init__(self, model: Transformer, beams: int, candidates: int, *, cache: bool) -> None:
+    def __init__(
+        self, model: TranslationModel, beams: int, candidates: int, *, cache: bool
+    ) -> None:
         self._model = model
         self._candidates = min(candidates, model.vocabulary_size - 1)
         self._pads = tracing.compiles_each_shape()
-        self.beams, self.cache = beams, cache
+        self.beams, self.cache, self.past_grows = beams, cache, model.past_grows
         ids = keras.KerasTensor((None, None), "int32")
         rows, position = keras.KerasTensor((None,), "int32"), keras.KerasTensor((), "int32")
-        shape = (None, model.heads, None, model.width // model.heads)
-        blocks = [(keras.KerasTensor(shape, model.compute_dtype),) * 2] * model.depth
-        source = (blocks, keras.KerasTensor((None, 1, 1, None), "float32"))
+        memory, past = model.search_specs()
+        source = (memory, keras.KerasTensor((None, 1, 1, None), "float32"))
         with_weights = functools.partial(tracing.traced, reads=model.weights)
         self.encode = with_weights(self._encode, ids)
         self.select = tracing.traced(_take_rows, source, rows)
-        self.step = with_weights(self._step, ids, position, rows, blocks if cache else [], source)
+        self.step = with_weights(self._step, ids, position, rows, past if cache else [], source)
 
     def start(self, source_ids: np.ndarray) -> "Hypotheses":
         """Encodes the sources, and gives each one empty hypothesis."""
         return (PaddedHypotheses if self._pads else Hypotheses)(self, source_ids)
 
     def _encode(self, ids: Any) -> tuple[Any, Any]:
-        blocks, bias = self._model.encode(ids)
-        no_past = [(keys[:, :, :0], values[:, :, :0]) for keys, values in blocks]
-        return (blocks, bias), no_past if self.cache else []
+        no_past = self._model.first_past(ops.shape(ids)[0]) if self.cache else []
+        return self._model.encode(ids), no_past
 
     def _step(self, ids: Any, position: Any, parents: Any, past: Any, source: Any) -> Any:
         """`ids` are the tokens at `position`, or with no cache all of them."""
         model = self._model
         if self.cache:
-            known, (blocks, bias) = position if self._pads else None, source
-            states, past = model.extend(ids, _take_rows(past, parents), blocks, bias, known)
+            known, (memory, bias) = position if self._pads else None, source
+            states, past = model.extend(ids, _take_rows(past, parents), memory, bias, known)
             last = states[:, 0]
-            if self._pads:  # the oldest place is empty, and gives way to the new one
+            if (
+                self._pads and self.past_grows
+            ):  # the oldest place is empty, and gives way to the new one
                 past = keras.tree.map_structure(lambda tensor: tensor[:, :, 1:], past)
         else:
             count = ops.shape(ids)[0]
@@ -123,8 +125,8 @@ class Hypotheses:
 class PaddedHypotheses(Hypotheses):
     """Gives the decoder few shapes, for a backend that compiles each.
 
-    Spare rows are filled with what nobody reads. The past has room to spare before its first
-    position, and gets more only when that runs out.
+    Spare rows are filled with what nobody reads. A past that grows has room to spare before its
+    first position, and gets more only when that runs out.
     """
 
     def _as_encoded(self, source_ids: np.ndarray) -> np.ndarray:
@@ -136,12 +138,15 @@ class PaddedHypotheses(Hypotheses):
         parents, room = _padded(self._parents, *grid), _room_for(self.length + 1)
         if not self._decoder.cache:
             return _padded(ids, *grid, room), parents
-        rows, _, had, _ = self._past[0][0].shape
-        if (rows, had) != (parents.size, room):  # seldom, so the host does it and nothing compiles
-            widths = (0, 0), (0, 0), (room - had, 0), (0, 0)
-            self._past = keras.tree.map_structure(
-                lambda tensor: np.pad(np.asarray(tensor)[parents.ravel()], widths), self._past
-            )
+        shape = self._past[0][0].shape
+        more = room - shape[2] if self._decoder.past_grows else 0
+
+        def laid_out(tensor: Any) -> np.ndarray:
+            widths = [(more if axis == 2 else 0, 0) for axis in range(len(tensor.shape))]
+            return np.pad(np.asarray(tensor)[parents.ravel()], widths)
+
+        if more or shape[0] != parents.size:  # seldom, so the host does it and nothing compiles
+            self._past = keras.tree.map_structure(laid_out, self._past)
             parents = np.arange(parents.size, dtype="int32").reshape(grid)
         return _padded(ids, *grid, 1), parents
 

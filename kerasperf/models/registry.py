@@ -63,6 +63,11 @@ def _transformer(parameters: int, vocabulary_size: int, dropout: float, **shape:
     return Entry("transformer.Transformer", "translation", parameters, defaults, shape)
 
 
+def _gnmt(parameters: int, vocabulary_size: int, dropout: float, **shape: Any) -> Entry:
+    defaults = {"vocabulary_size": vocabulary_size, "sharing": "all", "dropout": dropout}
+    return Entry("gnmt.GNMT", "translation", parameters, defaults, shape)
+
+
 def _speech(builder: str, parameters: int, features: int, **shape: Any) -> Entry:
     defaults: dict[str, Any] = {"classes": 29, "features": features, "width": 1.0, "dropout": None}
     if builder == _DEEPSPEECH:
@@ -95,6 +100,8 @@ MODELS: Mapping[str, Entry] = {
     "transformer_big": _transformer(
         209_842_176, 32768, 0.3, width=1024, hidden_width=4096, heads=16, depth=6
     ),
+    "gnmt_tiny": _gnmt(1_334_016, 4000, 0.1, width=128, depth=2),
+    "gnmt": _gnmt(127_965_184, 32768, 0.2, width=1024, depth=4),
     "jasper_tiny": _speech(_JASPER, 563_549, 64, blocks=_TINY_BLOCKS),
     "jasper10x5": _speech(_JASPER, 332_632_349, 64, blocks=_time_blocks(2, 5)),
     "wave2letter_plus": _speech(
@@ -108,6 +115,12 @@ MODELS: Mapping[str, Entry] = {
 def names() -> list[str]:
     """The names that `create` takes."""
     return list(MODELS)
+
+
+def modules_of_classes() -> list[str]:
+    """Those whose builder is a class of its own, which Keras must know to load it."""
+    builders = (found.builder.split(".") for found in MODELS.values())
+    return sorted({module for module, name in builders if name[0].isupper()})
 
 
 def entry(name: str) -> Entry:
@@ -127,9 +140,9 @@ def create(name: str, **overrides: Any) -> "keras.Model":
         **overrides: For an image model: `classes`; `image_size`, the side of its square input;
             `data_format`, "channels_last" or "channels_first"; and `pretrained`, a Hugging Face
             Hub name or a folder with published weights. For a `Transformer`: `vocabulary_size`,
-            `sharing`, `dropout`, `attention_dropout` and `relu_dropout`. For a speech model:
-            `classes`, with the blank; `features` in a frame; `width`, a factor on its channels;
-            `dropout`; and for DeepSpeech2 `conv_layout`.
+            `sharing`, `dropout`, `attention_dropout` and `relu_dropout`; for `GNMT` the first
+            three. For a speech model: `classes`, with the blank; `features` in a frame; `width`,
+            a factor on its channels; `dropout`; and for DeepSpeech2 `conv_layout`.
 
     Raises:
         InputError: The name or an override is unknown, or a value does not suit the model.

@@ -10,14 +10,12 @@ from kerasperf.layers.attention import KeysAndValues, causal_bias, padding_bias,
 from kerasperf.layers.dropout import CheapDropout
 from kerasperf.layers.transformer import BlockShape, DecoderBlock, EncoderBlock, TokenTable
 from kerasperf.layers.transformer_norm import LayerNorm
-from kerasperf.models.serving import SequenceModel
+from kerasperf.models.translator import TABLES, TranslationModel, shifted
 from kerasperf.runtime.errors import InputError, check_choice, check_count
-
-SHARING = ("all", "embeddings", "none")
 
 
 @keras.saving.register_keras_serializable(package="kerasperf")
-class Transformer(SequenceModel):
+class Transformer(TranslationModel):
     """An encoder-decoder that gives, for each target token, logits from the tokens before it.
 
     Its input is `(source_ids, target_ids)`, each (batch, length) and padded on the right with 0.
@@ -47,6 +45,9 @@ class Transformer(SequenceModel):
             up has a sparse gradient.
     """
 
+    takes_packed_rows = True
+    past_grows = True
+
     def __init__(
         self,
         vocabulary_size: int = 32768,
@@ -65,7 +66,7 @@ class Transformer(SequenceModel):
         _check(shape)
         check_count("vocabulary_size", vocabulary_size, 4)
         check_count("depth", depth)
-        check_choice("sharing", sharing, SHARING)
+        check_choice("sharing", sharing, TABLES)
         self.vocabulary_size = vocabulary_size
         self.width = width
         self.hidden_width = hidden_width
@@ -77,11 +78,7 @@ class Transformer(SequenceModel):
         self.sharing = sharing
 
         policy = self.dtype_policy
-        names = {
-            "all": ["embedding"],
-            "embeddings": ["embedding", "projection"],
-            "none": ["source_embedding", "target_embedding", "projection"],
-        }[sharing]
+        names = TABLES[sharing]
         self.tables = [TokenTable(vocabulary_size, width, dtype=policy, name=n) for n in names]
         self.embedding_dropout = CheapDropout(dropout, dtype=policy, name="embedding_dropout")
         self.encoder = [EncoderBlock(shape, dtype=policy, name=f"encoder{i}") for i in range(depth)]
@@ -94,9 +91,9 @@ class Transformer(SequenceModel):
         source_ids, target_ids, *numbers = (ops.cast(ids, "int32") for ids in inputs)
         in_source, in_target = numbers or (None, None)
         source, source_bias = self.encode(source_ids, training, in_source)
-        previous_ids = _shifted(target_ids)
+        previous_ids = shifted(target_ids)
         if numbers:
-            previous_ids = ops.where(ops.equal(_shifted(in_target), in_target), previous_ids, 0)
+            previous_ids = ops.where(ops.equal(shifted(in_target), in_target), previous_ids, 0)
             source_bias = sentence_bias(in_target, in_source)
         return self.logits(self.decode(previous_ids, source, source_bias, training, in_target))
 
@@ -165,25 +162,13 @@ class Transformer(SequenceModel):
     def _target_table(self) -> TokenTable:
         return self.tables[1 if self.sharing == "none" else 0]
 
-    def _serving_inputs(self) -> tuple[Any, ...]:
-        names = ("source_ids", "target_ids")
-        return tuple(keras.InputSpec("int32", (None, None), name=name) for name in names)
-
-    def compute_output_spec(self, inputs: Sequence[Any], training: Any = False) -> Any:
-        return keras.KerasTensor((*inputs[1].shape, self.vocabulary_size), self.compute_dtype)
+    def search_specs(self) -> tuple[Any, Any]:
+        shape = (None, self.heads, None, self.width // self.heads)
+        blocks = [(keras.KerasTensor(shape, self.compute_dtype),) * 2] * self.depth
+        return blocks, blocks
 
     def get_config(self) -> dict[str, Any]:
-        own = ("vocabulary_size", "depth", "sharing", *BlockShape._fields)
-        return {
-            "name": self.name,
-            "trainable": self.trainable,
-            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            **{argument: getattr(self, argument) for argument in own},
-        }
-
-
-def _shifted(ids: Any) -> Any:
-    return ops.pad(ids[:, :-1], ((0, 0), (1, 0)))
+        return self._config_of("vocabulary_size", "depth", "sharing", *BlockShape._fields)
 
 
 def _positions(sentences: Any) -> Any:

@@ -32,6 +32,7 @@ _WMT = {
     "label_smoothing": 0.1,
 }
 
+_MUON = {"optimizer": "ConvMuon", "lr_schedule": "polynomial", "lr_power": 1.0}
 _SPEECH = {"beam_size": 1, "lr_schedule": "polynomial"}
 _DEEPSPEECH = {**_SPEECH, "weight_decay": 5e-4, "speed_perturbation": 0.05}
 
@@ -67,6 +68,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     # The peak of 2 * width**-0.5 * min(step * 8000**-1.5, step**-0.5).
     "transformer_base": {**_WMT, "base_learning_rate": 2 * (512 * 8000) ** -0.5},
     "transformer_big": {**_WMT, "base_learning_rate": 2 * (1024 * 8000) ** -0.5},
+    "gnmt_tiny": {
+        **_MUON,
+        "batch_tokens": 1536,
+        "epochs": 5,
+        "base_learning_rate": 8e-3,
+        "base_warmup_epochs": 0.15,
+        "momentum": 0.9,
+        "beta_2": 0.95,
+        "weight_decay": 0.03,
+        "clip_norm": 1.0,
+        "label_smoothing": 0.1,
+        "max_length": 128,
+    },
+    "gnmt": {
+        "batch_tokens": 4096,
+        "epochs": 6,
+        "optimizer": "Adam",
+        "base_learning_rate": 1e-3,
+        "lr_warmup_steps": 200,
+        "clip_norm": 5.0,
+        "label_smoothing": 0.1,
+    },
     "jasper_tiny": {
         **_SPEECH,
         "features": "wave2letter",  # Jasper's own lose a short clip's spectrum, band by band
@@ -130,7 +153,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-_MUON = {"optimizer": "ConvMuon", "lr_schedule": "polynomial", "lr_power": 1.0}
 # Quicker ways to the same score, which `configure` lays over the plain preset.
 QUICK: dict[str, dict[str, Any]] = {
     "resnet20": {

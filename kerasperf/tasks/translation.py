@@ -89,13 +89,16 @@ class Translation(Task[TaskSettings]):
 
     def create_model(self) -> Any:
         config = self.config
-        rates = () if config.dropout is None else ("dropout", "attention_dropout", "relu_dropout")
-        return models.create(
+        rates = [name for name in registry.entry(config.model).defaults if name.endswith("dropout")]
+        model = models.create(
             config.model,
             vocabulary_size=self._vocabulary_size,
             sharing=config.sharing,
-            **dict.fromkeys(rates, config.dropout),
+            **({} if config.dropout is None else dict.fromkeys(rates, config.dropout)),
         )
+        if config.packing and not model.takes_packed_rows:
+            raise InputError(f"{config.model} takes one pair in a row. Leave out --packing.")
+        return model
 
     def loss(self) -> Any:
         return models.TokenCrossentropy(self.config.label_smoothing)

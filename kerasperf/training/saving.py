@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 
+from kerasperf.models import registry
 from kerasperf.optimizers.distributed import check_trainable
 from kerasperf.optimizers.masters.moving_statistics import build_statistics_wide
 from kerasperf.optimizers.saving.compile_config import wrapping_plain
@@ -19,8 +20,8 @@ from kerasperf.training.adapting import adapt
 REGISTERING = {
     "kerasperf.layers": ("convolution", "normalization", "pooling"),
     "kerasperf.models": (
-        *("classification_loss", "ctc", "deepspeech", "jasper"),
-        *("transformer", "transformer_loss"),
+        *("classification_loss", "ctc", "transformer_loss"),
+        *registry.modules_of_classes(),
     ),
     "kerasperf.optimizers": (
         *("conv_muon", "distributed", "l2", "larc"),

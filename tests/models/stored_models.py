@@ -63,6 +63,15 @@ def muon(chance):
     return model, (chance.standard_normal((4, 4, 2), "float32"),), np.ones((4, 3, 3), "float32")
 
 
+def gnmt(chance):
+    from kerasperf.models.gnmt import GNMT
+
+    model = GNMT(8, width=4, depth=3, dropout=0.0, sharing="embeddings")
+    kp.compile(model, "sgd", kp.models.TokenCrossentropy())
+    source, target = chance.integers(1, 8, (2, 2, 4), "int32")
+    return model, (source, target), target
+
+
 def results(model, inputs, labels):
     inputs = tuple(inputs) if len(inputs) > 1 else inputs[0]
     outputs = model.predict_on_batch(inputs)
@@ -73,7 +82,7 @@ def results(model, inputs, labels):
 def write(folder):
     kp.init(precision="float32")
     folder.mkdir(parents=True, exist_ok=True)
-    for create in (speech, layers, scaled, muon):
+    for create in (speech, layers, scaled, muon, gnmt):
         path = folder / f"{create.__name__}.keras"
         if path.exists():
             continue
