@@ -21,6 +21,7 @@ nav:
   - Use the command line:
       - command-line.md
       - models.md
+      - your-model.md
       - images.md
       - translation.md
       - speech.md

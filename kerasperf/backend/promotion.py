@@ -15,7 +15,7 @@ from kerasperf.runtime.precision import NARROW
 
 Place = list[Any]  # a part's number and its class's name. Made-up names differ between processes
 _MARK = "_kerasperf_promoted"
-_STORED = "kerasperf_promoted"  # beside a saved model's config, where Keras ignores it
+STORED = "kerasperf_promoted"  # beside a saved model's config, where Keras ignores it
 
 
 def is_container(layer: object) -> bool:
@@ -113,13 +113,13 @@ def _write(write: Callable[..., tuple[str, str]], model: Any) -> tuple[str, str]
     """A layer's config has its policy, but a subclassed model makes its layers anew."""
     config, metadata = write(model)
     if isinstance(model, keras.Model) and (places := places_of(model)):
-        config = json.dumps({**json.loads(config), _STORED: places})
+        config = json.dumps({**json.loads(config), STORED: places})
     return config, metadata
 
 
 def _read(read: Callable[..., Any], config: str | bytes, *given: Any, **named: Any) -> Any:
     model = read(config, *given, **named)
-    if isinstance(model, keras.Model) and (places := json.loads(config).get(_STORED)):
+    if isinstance(model, keras.Model) and (places := json.loads(config).get(STORED)):
         promote(model, parts_at(model, places))
     return model
 

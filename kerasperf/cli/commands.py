@@ -18,7 +18,7 @@ from kerasperf.cli.flag_table import GROUPS, TASK_GROUPS
 from kerasperf.distribute import job
 from kerasperf.distribute.cluster.variables import SLOTS
 from kerasperf.distribute.launch import launcher
-from kerasperf.models import registry
+from kerasperf.models import sources
 from kerasperf.runs import presets, results
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError, check_count
@@ -28,6 +28,8 @@ from kerasperf.training.initialization import init
 Run = Callable[[RunConfig], dict[str, Any]]
 BENCHMARK_STEPS = 20
 _SETTINGS = {field.name for field in dataclasses.fields(RunConfig)}
+_FIXED = ("model", "pretrained", "pixel_scale")  # by a run, for all that later uses it
+_SIZES = ("image_size", "sequence_length")  # of synthetic data, for any model
 INIT_ARGUMENTS = set(inspect.signature(init).parameters) - {"precision"}
 
 
@@ -71,7 +73,7 @@ def benchmark(call: Call, run: Run | None = None) -> int:
 
 
 def evaluate(call: Call) -> int:
-    config = _stored_config(call)
+    config = config_to_use(call)
     backend_flag.choose(call.flags)
     if _starts_workers(call):
         return _start_workers(call, config)
@@ -83,7 +85,7 @@ def evaluate(call: Call) -> int:
 
 
 def predict(call: Call) -> int:
-    config = _stored_config(call)
+    config = config_to_use(call)
     if job.in_job():
         raise InputError("`predict` runs in one process. Start it without a launcher.")
     backend_flag.choose(call.flags)
@@ -145,32 +147,34 @@ def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
     return _finish(call, summary, output.run_text(summary))
 
 
-def _stored_config(call: Call) -> RunConfig:
+def config_to_use(call: Call) -> RunConfig:
     given = _settings_in(call)
     if "results_dir" not in given:
-        if not {"model", "pretrained"} <= set(given):
-            raise InputError("Give --results_dir, or --model with --pretrained.")
-        _check_task_flags(call, given["model"])
-        return presets.configure(**given, precision="float32")
+        if sources.is_own(given.get("model")):
+            given["task"] = "classification"  # the others need a run's vocabulary or alphabet
+        elif not {"model", "pretrained"} <= set(given):
+            raise InputError("Give --results_dir, your own --model, or --model with --pretrained.")
+        _check_task_flags(call, given["model"], given.get("task"))
+        return presets.configure(**{"precision": "float32", **given})
     folder = location(given["results_dir"])
     summary = record.read_summary(folder)
     if ("eval_source" in given) != ("eval_target" in given):  # the other would be the run's own
         raise InputError("Give both --eval_source and --eval_target, or neither.")
-    fixed = {name: given.pop(name) for name in ("model", "pretrained") if name in given}
+    fixed = {name: given.pop(name) for name in _FIXED if name in given}
     config = presets.reconfigure(summary, str(folder / record.SUMMARY), **given)
     for name, value in fixed.items():
         if value != getattr(config, name):
             raise InputError(f"--{name}={value} is not that of the run in {folder}. Leave it out.")
-    _check_task_flags(call, config.model)
-    return config
+    _check_task_flags(call, config.model, config.task)
+    return dataclasses.replace(config, **fixed)  # the flag's --model may be imported
 
 
-def _check_task_flags(call: Call, model: str) -> None:
+def _check_task_flags(call: Call, model: str, task: str | None = None) -> None:
     """Another task's flag would be ignored, and its user would think that it had been used."""
-    task = registry.entry(model).task
+    task = task or presets.task_of(model, call.flags)
     for group, owners in TASK_GROUPS.items():
         for name in GROUPS[group].keys() & call.flags.keys():
-            if task not in owners:
+            if task not in owners and not (task == "custom" and name in _SIZES):
                 raise InputError(f"--{name} does not apply to {model}, whose task is {task}.")
 
 

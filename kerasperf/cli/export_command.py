@@ -2,11 +2,9 @@
 
 import os
 
-from kerasperf.analysis import record
 from kerasperf.backend import choice
 from kerasperf.cli import commands
 from kerasperf.distribute import job
-from kerasperf.runs import presets
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.storage.paths import Location, location
 from kerasperf.training.initialization import init
@@ -15,14 +13,12 @@ FOLDER = "saved_model"
 
 
 def export(call: commands.Call) -> int:
-    if "results_dir" not in call.flags:
-        raise InputError("Give --results_dir: the folder of a trained model.")
+    if "results_dir" not in call.flags and not {"model", "output"} <= set(call.flags):
+        raise InputError("Give --results_dir, a trained model's folder, or --model with --output.")
     if job.in_job():
         raise InputError("`export` runs in one process. Start it without a launcher.")
-    run = location(call.flags["results_dir"])
-    given = {name: call.flags[name] for name in ("results_dir", "precision") if name in call.flags}
-    config = presets.reconfigure(record.read_summary(run), str(run / record.SUMMARY), **given)
-    output = location(call.flags.get("output", run / FOLDER))
+    config = commands.config_to_use(call)
+    output = location(call.flags.get("output") or location(str(config.results_dir), FOLDER))
     _check_free(output)
     # The graph keeps the routes that it was traced with. These run on any machine.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

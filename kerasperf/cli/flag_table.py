@@ -12,10 +12,12 @@ from absl import flags
 
 from kerasperf.backend import NAMES as BACKENDS
 from kerasperf.distribute.cluster.variables import ENGINES
+from kerasperf.models import sources
 from kerasperf.models.registry import CONV_LAYOUTS, names
 from kerasperf.runs.config import SCHEDULES
 from kerasperf.runtime.errors import suggestion
 from kerasperf.runtime.gpu_paths import PATHS
+from kerasperf.tasks.settings import PIXEL_SCALES
 
 
 class Choice(flags.ArgumentParser):
@@ -42,6 +44,17 @@ class LossScale(Choice):
         if not 0 < number < float("inf"):
             raise ValueError("a fixed scale must be a positive number.")
         return number
+
+
+class Model(Choice):
+    """A name in the zoo, or the user's own model."""
+
+    def parse(self, argument: str) -> Any:
+        if sources.is_own(argument):
+            return sources.named(argument)
+        if cure := sources.cure_for(argument):
+            raise ValueError(cure)
+        return super().parse(argument)
 
 
 class Text(flags.ArgumentParser):
@@ -73,7 +86,7 @@ class Flag:
 # fmt: off
 GROUPS: Mapping[str, Mapping[str, Flag]] = {
     "Run": {
-        "model": Flag(Choice(*names()), RUNS, f"One of {', '.join(names())}."),
+        "model": Flag(Model(*names()), (*RUNS, "export"), f"FILE.keras, package.module:function, or one of {', '.join(names())}."),
         "results_dir": Flag(TEXT, (*RUNS, "export", "compare"), "The folder or URL of the run's record and model."),
         "input": Flag(TEXT, ("predict",), "The file or folder to predict. Text comes from standard input by default."),
         "output": Flag(TEXT, ("tune", "report", "export"), "Where to write: tune's flagfile, report's page or export's folder."),
@@ -91,6 +104,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "data_dir": Flag(TEXT, SCORES, "train/ and val/ class folders, or train-* and validation-* TFRecords."),
         "pretrained": Flag(TEXT, RUNS, "Published weights: a Hugging Face Hub name or a folder."),
         "image_size": Flag(WHOLE, TRAINS, "The side of the model's input, in pixels."),
+        "pixel_scale": Flag(Choice(*PIXEL_SCALES), (*RUNS, "export"), f"The pixels that your own model expects, where it does not show: {', '.join(PIXEL_SCALES)}."),
         "data_format": Flag(Choice("channels_last", "channels_first"), TRAINS, "channels_last (default) or channels_first."),
         "augmentation": Flag(Choice("resized_crop", "pad_crop", "none"), TRAINS, "resized_crop, pad_crop or none."),
         "mixup": Flag(NUMBER, TRAINS, "The alpha of mixup's Beta distribution; 0 is off."),

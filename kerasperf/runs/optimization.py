@@ -7,7 +7,6 @@ import keras
 
 from kerasperf import optimizers
 from kerasperf.distribute import job
-from kerasperf.models import registry
 from kerasperf.optimizers.l2 import WithL2
 from kerasperf.optimizers.schedules import InverseSquareRoot
 from kerasperf.runs.config import RunConfig
@@ -58,7 +57,7 @@ def create_optimizer(config: RunConfig, steps: int, steps_per_epoch: int) -> Any
             options[name] = value
     if kind is optimizers.ConvMuon:
         options["exclude_layers"] = _NOT_FOR_MUON
-    is_speech = registry.entry(config.model).task == "speech"
+    is_speech = config.task_name == "speech"
     is_sgd = kind is keras.optimizers.SGD
     # Adam and LARC rescale an L2 term with the gradient, so no decay apart from it can stand in.
     adds_l2 = kind is keras.optimizers.Adam or (is_sgd and (config.larc or is_speech))

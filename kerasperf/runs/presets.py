@@ -1,11 +1,13 @@
 """Each model's training recipe, as settings of `RunConfig`. Imports no backend."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from kerasperf.models import registry
+from kerasperf.models import registry, sources
 from kerasperf.runs.config import PATHS, RunConfig, overlay
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import absolute, is_url
 
 _IMAGENET = {
@@ -179,6 +181,35 @@ QUICK: dict[str, dict[str, Any]] = {
     },
 }
 
+# For a model of the user's own, by task. No image is flipped or cut, which would spoil a digit.
+_ANY = {"epochs": 10, "optimizer": "Adam", "base_learning_rate": 1e-3, "base_warmup_epochs": 0.5}
+OWN: dict[str, dict[str, Any]] = {
+    "classification": {**_ANY, "batch_size": 32, "augmentation": "none", "eval_crop_fraction": 1.0},
+    "translation": {**_ANY, "batch_tokens": 2048, "clip_norm": 1.0, "label_smoothing": 0.1},
+    "speech": {
+        **_ANY,
+        "features": "wave2letter",
+        "batch_size": 32,
+        "clip_norm": 5.0,
+        "beam_size": 1,
+    },
+    "custom": {**_ANY, "batch_size": 32},
+}
+# The settings that tell its task.
+_SIGNS = {
+    "classification": ("data_dir", "pixel_scale", "augmentation", "mixup", "data_format"),
+    "translation": (
+        "train_source",
+        "train_target",
+        "eval_source",
+        "vocabulary",
+        "vocabulary_size",
+        "batch_tokens",
+    ),
+    "speech": ("train_manifest", "eval_manifest", "alphabet"),
+}
+_ONLY_FOR_THE_ZOO = ("pretrained", "dropout", "sharing", "conv_layout")
+
 # These were tuned for the preset's optimizer. Another one starts from its own defaults.
 _TUNED_FOR_OPTIMIZER = (
     *("base_learning_rate", "base_batch", "end_learning_rate", "larc"),
@@ -190,8 +221,11 @@ _FINE_TUNING_SHARE = 0.1  # of the preset's rate, which would undo what the weig
 
 def configure(model: str, **given: Any) -> RunConfig:
     """Returns the preset of `model`, with the `given` settings in its place."""
-    registry.entry(model)
-    preset = dict(PRESETS[model])
+    task, is_own = task_of(model, given), sources.is_own(model)
+    for name in given.keys() & (_ONLY_FOR_THE_ZOO if is_own else ("pixel_scale",)):
+        whose = "kerasperf's models" if is_own else "a model of your own"
+        raise InputError(f"--{name} is for {whose}. With {model}, leave it out.")
+    preset = {**OWN[task], "task": task} if is_own else dict(PRESETS[model])
     preset |= _quick(model, given)
     if "batch_size" in given:  # which counts pairs, and not rows of them
         preset.pop("packing", None)
@@ -200,6 +234,23 @@ def configure(model: str, **given: Any) -> RunConfig:
     if given.get("pretrained") and "base_learning_rate" in preset:
         preset["base_learning_rate"] *= _FINE_TUNING_SHARE
     return RunConfig(model=model, **overlay(preset, _with_absolute_paths(given)))
+
+
+def task_of(model: str, settings: Mapping[str, Any]) -> str:
+    """A model of the user's own does what its data is for. With none it can only be timed."""
+    if not sources.is_own(model):
+        return registry.entry(model).task
+    told = (task for task, signs in _SIGNS.items() if any(map(settings.get, signs)))
+    return settings.get("task") or next(told, "custom")
+
+
+def for_fine_tuning(config: RunConfig) -> RunConfig:
+    """With the rate for a model that turns out to be trained already."""
+    if config.learning_rate is not None or config.base_learning_rate is None:
+        return config
+    rate = config.base_learning_rate * _FINE_TUNING_SHARE
+    notice(f"{config.model} is trained already, so --learning_rate is {rate:g} by default.")
+    return dataclasses.replace(config, base_learning_rate=rate)
 
 
 def reconfigure(summary: dict[str, Any], where: str, **given: Any) -> RunConfig:

@@ -13,6 +13,7 @@ from typing import Any
 from kerasperf.analysis import record
 from kerasperf.callbacks.checkpoint.files import LOCK, CheckpointFiles, changes, claimed
 from kerasperf.distribute.agreement import from_first
+from kerasperf.models.sources import short_name
 from kerasperf.runs.config import PATHS, RunConfig
 from kerasperf.runs.presets import PRESETS
 from kerasperf.runtime.errors import InputError, JobError
@@ -52,7 +53,7 @@ def folder_for(configure: Callable[[dict[str, Any]], RunConfig]) -> str:
     `configure` makes its settings from what a folder implies.
     """
     config = configure({})
-    for folder in sorted(_RESULTS.glob(f"{config.model}-*"), reverse=True):
+    for folder in sorted(_RESULTS.glob(f"{short_name(config.model)}-*"), reverse=True):
         with contextlib.suppress(InputError, OSError):
             own = dict(vars(configure(implied_by(folder))))
             del own["results_dir"]
@@ -62,7 +63,7 @@ def folder_for(configure: Callable[[dict[str, Any]], RunConfig]) -> str:
             if is_same and _has_trained(folder):
                 with locked(folder / LOCK, wait=False):
                     return str(folder)
-    return str(_RESULTS / f"{config.model}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+    return str(_RESULTS / f"{short_name(config.model)}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
 
 
 def deciding_settings(config: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location, location
 from kerasperf.tasks import task as tasks
-from kerasperf.training.saving import open_model
 
 
 def evaluate(config: RunConfig, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
@@ -45,7 +44,7 @@ def open_run(config: RunConfig) -> tuple[tasks.Task[RunConfig], Any]:
     if not path.exists():
         raise InputError(f"{path} does not exist. `train` saves a model; `benchmark` does not.")
     task.restore(path.parent)
-    model = open_model(path)
+    model = task.open_model(path)
     task.check_restored(model)
     return task, model
 

@@ -17,7 +17,7 @@ from kerasperf.callbacks.timeline.callback import Timeline
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
 from kerasperf.distribute.sharding.parts import as_dealt
-from kerasperf.runs import results, step_plan
+from kerasperf.runs import presets, results, step_plan
 from kerasperf.runs.config import PATHS, RunConfig
 from kerasperf.runs.description import describe
 from kerasperf.runs.forward_only import ForwardOnly
@@ -32,7 +32,6 @@ from kerasperf.training.compilation import compile
 from kerasperf.training.job_callbacks import share_weights
 from kerasperf.training.memory.planner import plan_of
 from kerasperf.training.overflow import promoted_layers
-from kerasperf.training.saving import open_model
 
 Summary = dict[str, Any]
 
@@ -157,7 +156,7 @@ def _trained_model(task: tasks.Task[RunConfig]) -> Any:
     """The model of a run that was stopped in its evaluation."""
     notice(f"the model in {task.config.results_dir} is trained; only its evaluation is left.")
     model, path = task.create_model(), location(str(task.config.results_dir), record.MODEL)
-    from_first(lambda: model.set_weights(open_model(path).get_weights()))
+    from_first(lambda: model.set_weights(task.open_model(path).get_weights()))
     share_weights(model)
     derived.refresh(model)
     compile_model(task, model, "sgd")
@@ -189,7 +188,8 @@ def _fit(
         model = ForwardOnly(model, _jit_compile(config), config.steps_per_execution)
         share_among_workers(callbacks)
     else:
-        compile_model(task, model, create_optimizer(config, plan.steps, plan.per_epoch))
+        recipe = presets.for_fine_tuning(config) if task.fine_tunes(model) else config
+        compile_model(task, model, create_optimizer(recipe, plan.steps, plan.per_epoch))
     if folder and not plan.resumed:
         results.begin(folder, config, resumable=saves)
 

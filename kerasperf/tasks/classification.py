@@ -17,6 +17,8 @@ from kerasperf.models.classification_loss import SmoothedCrossentropy, TopK
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location, location
+from kerasperf.tasks.own import classifier
+from kerasperf.tasks.own.building import USUAL_SIZE
 from kerasperf.tasks.predictions import file_lines
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.tasks.task import Task, TrainingData
@@ -26,6 +28,8 @@ if TYPE_CHECKING:  # the readers need TensorFlow, and synthetic data does not
     from kerasperf.data.images.split import ImageSplit
 
 STORED = "images.json"
+_USUAL = {"image_size": USUAL_SIZE, "classes": 0}  # until a user's model is built
+_SMALLEST = 32  # the side that a user's model is taken to manage, as keras.applications do
 
 
 class Classification(Task[TaskSettings]):
@@ -37,7 +41,7 @@ class Classification(Task[TaskSettings]):
 
     def __init__(self, config: TaskSettings) -> None:
         super().__init__(config)
-        defaults = registry.entry(config.model).defaults
+        defaults = _USUAL if self.own else registry.entry(config.model).defaults
         self._transform = images.ImageTransform(
             size=config.image_size or defaults["image_size"],
             augmentation=config.augmentation,
@@ -49,6 +53,7 @@ class Classification(Task[TaskSettings]):
         self._dtype = keras.config.dtype_policy().compute_dtype
         self._data: ImageData | None = None
         self._published = False
+        self._fitted: Any = None  # the user's model, from when it is built until it is asked for
 
     @property
     def has_real_data(self) -> bool:
@@ -57,6 +62,7 @@ class Classification(Task[TaskSettings]):
     def training_data(self, first_step: int = 0) -> TrainingData:
         config = self.config
         if config.data_dir is None:
+            self._fit_own(None, trains=True)
             dataset = images.synthetic_images(
                 self._transform,
                 self._batch_size,
@@ -72,6 +78,7 @@ class Classification(Task[TaskSettings]):
             raise InputError(f"{config.data_dir} has no train/ folder and no train-* records.")
         identity: dict[str, Any] = {"images": len(self._data.train), "classes": self._class_names}
         identity["content"] = self._data.train.fingerprint()
+        identity |= self._fit_own(self._class_names, trains=True)
         job.require_same("data", identity)
         batches = self._data.train.for_training(
             self._transform,
@@ -84,6 +91,12 @@ class Classification(Task[TaskSettings]):
         return TrainingData(batches.dataset, batches.steps_per_epoch, identity=identity)
 
     def create_model(self) -> Any:
+        if self.own:
+            if self._fitted is None:
+                classes = len(self._class_names)
+                return classifier.fitted(self.own, self.config, classes, self._transform).model
+            model, self._fitted = self._fitted, None
+            return model
         return models.create(
             self.config.model,
             classes=len(self._class_names),
@@ -100,7 +113,7 @@ class Classification(Task[TaskSettings]):
         from kerasperf.data.images.growth import growing
 
         model.input_spec = keras.InputSpec(ndim=4)  # it is not stored with the model
-        smallest = registry.entry(self.config.model).smallest_image
+        smallest = _SMALLEST if self.own else registry.entry(self.config.model).smallest_image
         return growing(dataset, self._transform, smallest, first, steps)
 
     def loss(self) -> Any:
@@ -120,12 +133,19 @@ class Classification(Task[TaskSettings]):
         record.write_json(folder / STORED, stored)
 
     def restore(self, folder: Location | None) -> None:
+        if folder is None and self.own:
+            self._fit_own(None, trains=False)
+            return
         if folder is None:
             self._class_names = models.pretrained.class_names(str(self.config.pretrained))
             self._published = True
             if not self._class_names:
                 raise InputError(f"{self.config.pretrained}: its config.json names no classes.")
             return
+        self._note_run(folder)
+        self._read_stored(folder)
+
+    def _read_stored(self, folder: Location) -> None:
         stored = record.read_json(folder / STORED)
         try:
             self._class_names = [str(name) for name in stored["classes"]]
@@ -138,6 +158,8 @@ class Classification(Task[TaskSettings]):
             ) from error
 
     def check_restored(self, model: Any) -> None:
+        if self.own:  # it was fitted to them
+            return
         stored = self._transform.shape, len(self._class_names)
         wanted = tuple(model.input_shape[1:]), model.output_shape[-1]
         if stored != wanted:
@@ -176,6 +198,30 @@ class Classification(Task[TaskSettings]):
             if split is not None:
                 split.raise_if_stopped()
 
+    def _fit_own(self, names: list[str] | None, *, trains: bool) -> dict[str, str]:
+        """Builds the user's model for these classes, or its own. Returns what identifies it."""
+        if self.own is None:
+            return {}
+        if self._fitted is None:
+            if run := self.own.run_beside(STORED):
+                self._read_stored(run)
+            fitted = classifier.fitted(
+                self.own,
+                self.config,
+                len(names) if names else None,
+                self._transform if run else None,
+                trains=trains,
+                has_other_classes=bool(run) and names != self._class_names,
+            )
+            if names and trains:
+                self.own.check_storable(fitted.model)
+            self._fitted, self._transform = fitted.model, fitted.transform
+            if not run:
+                self._class_names = [str(number) for number in range(fitted.classes)]
+                self._published = not trains
+        self._class_names = names or self._class_names
+        return self.own.identity(self._fitted)
+
     def _classify(self, model: Any, source: str) -> Iterator[tuple[str, list[str], str | None]]:
         for batch in images.images_to_predict(
             source, self._transform, self._batch_size, self._dtype
@@ -194,6 +240,11 @@ class Classification(Task[TaskSettings]):
             data = images.open_images(self.config.data_dir)
             if len(data.class_names) == len(self._class_names):
                 return data
+            if self.own and not all(map(str.isdecimal, data.class_names)):
+                raise InputError(
+                    f"{self.own.name} tells {len(self._class_names)} classes apart, but "
+                    f"{self.config.data_dir} has {len(data.class_names)}. Give each a folder."
+                )
         return images.open_images(self.config.data_dir, class_names=self._class_names)
 
     def _count_broken(self, split: "ImageSplit") -> int:

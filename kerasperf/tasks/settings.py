@@ -2,10 +2,26 @@
 
 import dataclasses
 
+from kerasperf.models import registry, sources
+from kerasperf.runtime.errors import check_choice
+
+TASKS = ("classification", "translation", "speech", "custom")
+# The mean and the divisor of red, green and blue, from pixels of 0 to 255. caffe is also BGR.
+PIXEL_SCALES = {
+    "0..255": ((0.0,) * 3, (1.0,) * 3),
+    "0..1": ((0.0,) * 3, (255.0,) * 3),
+    "-1..1": ((127.5,) * 3, (127.5,) * 3),
+    "imagenet": ((123.68, 116.28, 103.53), (58.395, 57.12, 57.385)),
+    "caffe": ((123.68, 116.779, 103.939), (1.0,) * 3),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class TaskSettings:
-    """The part of a run's settings that a task reads. `cli/flag_table.py` describes each."""
+    """The part of a run's settings that a task reads. `cli/flag_table.py` describes each.
+
+    `task` has no flag. It is None for a model of the zoo, and else follows from the data.
+    """
 
     model: str
     results_dir: str | None = None
@@ -53,3 +69,13 @@ class TaskSettings:
     time_masks: int = 0
     frequency_masks: int = 0
     conv_layout: str | None = None
+
+    task: str | None = None
+    pixel_scale: str | None = None
+
+    @property
+    def task_name(self) -> str:
+        if not sources.is_own(self.model):
+            return registry.entry(self.model).task
+        check_choice("task", self.task, TASKS)
+        return str(self.task)

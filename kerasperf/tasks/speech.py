@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from kerasperf import models
+from kerasperf.backend.internals import compute_in_float32
 from kerasperf.data import speech
 from kerasperf.data.speech.batches import count_frames
 from kerasperf.data.speech.settings import load_settings, save_settings
@@ -49,6 +50,9 @@ class Speech(Task[TaskSettings]):
     def training_data(self, first_step: int = 0) -> TrainingData:
         config = self.config
         self._alphabet = speech.Alphabet.parse(config.alphabet)
+        if self.own and (run := self.own.run_beside(STORED)):
+            self._features, learnt = load_settings(run / STORED)
+            self._alphabet = self._alphabet if config.alphabet else learnt
         if config.train_manifest is None:
             dataset = speech.synthetic_speech(
                 self._batch_size,
@@ -65,6 +69,18 @@ class Speech(Task[TaskSettings]):
         )
 
     def create_model(self) -> Any:
+        if self.own:
+            sizes = {"classes": self._alphabet.size, "features": self._features.size}
+            model = self.own.create_as(models.AcousticModel, **sizes)
+            if (model.classes, model.features) != tuple(sizes.values()):
+                raise InputError(
+                    f"{self.own.name} has {model.classes} classes and takes {model.features} "
+                    f"features, but the data has {sizes['classes']}, with the blank, and "
+                    f"{sizes['features']}. Give its --alphabet, or a function that takes `classes` "
+                    "and `features`."
+                )
+            compute_in_float32(model.head)  # a file of float32 does not tell it from the others
+            return model
         given = {name: getattr(self.config, name) for name in ("dropout", "conv_layout")}
         return models.create(
             self.config.model,
@@ -89,6 +105,7 @@ class Speech(Task[TaskSettings]):
     def restore(self, folder: Location | None) -> None:
         if folder is None:
             raise InputError("Give --results_dir: the folder of a trained model.")
+        self._note_run(folder)
         self._features, self._alphabet = load_settings(folder / STORED)
 
     def check_restored(self, model: Any) -> None:
@@ -148,6 +165,9 @@ class Speech(Task[TaskSettings]):
         if self.has_evaluation_data:  # a fault in it should not wait for the end of training
             self._evaluation_batches()
         self._identity = {"recordings": clips.digest, "alphabet": self._alphabet.characters}
+        if self.own:
+            self.own.check_storable(model := self.create_model())
+            self._identity |= self.own.identity(model)
         job.require_same("data", self._identity)
         self._batches = speech.SpeechBatches(
             clips,

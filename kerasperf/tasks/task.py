@@ -9,13 +9,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 from kerasperf import backend
 from kerasperf.backend.interface.steps import Batch
 from kerasperf.callbacks.throughput.batch_counts import CountObjects
-from kerasperf.models import registry
+from kerasperf.models import sources
+from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.storage.paths import Location
+from kerasperf.tasks.own.building import OwnModel, load_trained
+from kerasperf.tasks.own.probing import trained_weights
 from kerasperf.tasks.settings import TaskSettings
+from kerasperf.training.saving import open_model
 
 Config = TypeVar("Config", bound=TaskSettings)  # a run keeps its further settings in it
-# Module: class.
-_TASKS = {"classification": "Classification", "translation": "Translation", "speech": "Speech"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Task(abc.ABC, Generic[Config]):
         data_flags: The flags that give training data, for messages.
         evaluation_settings: The settings, beside the data, that an evaluation's result depends on.
         quality: The metric of `evaluate` that picks the best checkpoint, and "max" or "min".
+        own: Where the model comes from, if it is the user's own and not one of the zoo.
     """
 
     objects: ClassVar[str]
@@ -57,6 +60,7 @@ class Task(abc.ABC, Generic[Config]):
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.own = OwnModel(config.model) if sources.is_own(config.model) else None
         backend.setup.hide_fallback_line(config.precision.removeprefix("mixed_"))
 
     @property
@@ -119,6 +123,28 @@ class Task(abc.ABC, Generic[Config]):
         """Further speed fields of the summary, from those of `Throughput.summary`."""
         return {}
 
+    def open_model(self, path: Location) -> Any:
+        """The trained model that a run saved there, after `restore` or `training_data`."""
+        if self.own is None:
+            return open_model(path)
+        self._note_run(path.parent)
+        model = self.create_model()
+        load_trained(model, path)
+        return model
+
+    def fine_tunes(self, model: Any) -> bool:
+        """Whether training would change weights that the user's own model has learnt before."""
+        if self.own is None:
+            return False
+        if not model.trainable_weights:
+            raise InputError(f"{self.own.name} has no weights to train. Unfreeze some layers.")
+        return any(weight.trainable for weight in trained_weights(model))
+
+    def _note_run(self, folder: Location) -> None:
+        """For `restore`: from now on `create_model` gives the model as this run had it."""
+        if self.own:
+            self.own.run = folder
+
     def check_restored(self, model: Any) -> None:
         """Raises `InputError` if what `restore` read does not belong to this stored model."""
 
@@ -128,5 +154,5 @@ class Task(abc.ABC, Generic[Config]):
 
 def create(config: Config) -> Task[Config]:
     """The task that trains `config.model`."""
-    name = registry.entry(config.model).task
-    return getattr(importlib.import_module(f"kerasperf.tasks.{name}"), _TASKS[name])(config)
+    name = config.task_name
+    return getattr(importlib.import_module(f"kerasperf.tasks.{name}"), name.title())(config)

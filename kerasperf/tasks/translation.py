@@ -14,12 +14,15 @@ from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks import translation_text
+from kerasperf.tasks.own.building import USUAL_VOCABULARY
+from kerasperf.tasks.own.probing import trained_weights
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.tasks.task import Task, TrainingData
 
 STORED = "vocabulary.model"
 SYNTHETIC_LENGTH = 32
 SEARCH_BATCH = 128
+_USUAL = {"vocabulary_size": USUAL_VOCABULARY}
 
 
 class Translation(Task[TaskSettings]):
@@ -43,10 +46,11 @@ class Translation(Task[TaskSettings]):
                 "--sequence_length is for synthetic data. With --train_source, leave it out; "
                 "--max_length limits real sentences."
             )
-        defaults = registry.entry(config.model).defaults
-        self._vocabulary_size = config.vocabulary_size or defaults["vocabulary_size"]
+        self._defaults = _USUAL if self.own else registry.entry(config.model).defaults
+        self._vocabulary_size = config.vocabulary_size or self._defaults["vocabulary_size"]
         self._vocabulary: text.Vocabulary | None = None
         self._corpus: text.ParallelCorpus | None = None
+        self._of_model: dict[str, str] = {}
         self._evaluation_pairs: list[tuple[str, str]] = []
         self._search: tuple[Any, translation_text.Search] | None = None
 
@@ -58,6 +62,7 @@ class Translation(Task[TaskSettings]):
         config = self.config
         if config.vocabulary is not None:
             self._use(text.Vocabulary.load(config.vocabulary))
+        of_model = self._look_at_own()
         if config.train_source is None or config.train_target is None:
             length = config.sequence_length or SYNTHETIC_LENGTH
             rows = batch_rows(length, config.batch_tokens, config.batch_size)
@@ -74,7 +79,7 @@ class Translation(Task[TaskSettings]):
             cache_dir=config.cache_dir,
         )
         self._use(self._corpus.vocabulary)
-        identity = {"text and vocabulary": self._corpus.digest}
+        identity = {"text and vocabulary": self._corpus.digest, **of_model}
         job.require_same("data", identity)
         batches = text.TextBatches(
             self._corpus,
@@ -89,13 +94,22 @@ class Translation(Task[TaskSettings]):
 
     def create_model(self) -> Any:
         config = self.config
-        rates = [name for name in registry.entry(config.model).defaults if name.endswith("dropout")]
-        model = models.create(
-            config.model,
-            vocabulary_size=self._vocabulary_size,
-            sharing=config.sharing,
-            **({} if config.dropout is None else dict.fromkeys(rates, config.dropout)),
-        )
+        size, given = self._vocabulary_size, config.dropout
+        if self.own:
+            model = self.own.create_as(models.TranslationModel, vocabulary_size=size)
+        else:
+            rates = {
+                name: given for name in self._defaults if "dropout" in name and given is not None
+            }
+            model = models.create(
+                config.model, vocabulary_size=size, sharing=config.sharing, **rates
+            )
+        if model.vocabulary_size != size:
+            raise InputError(
+                f"{config.model} is made for {model.vocabulary_size} pieces, but the vocabulary "
+                f"has {size}. Give a --vocabulary of that size, or a function that takes "
+                "`vocabulary_size`."
+            )
         if config.packing and not model.takes_packed_rows:
             raise InputError(f"{config.model} takes one pair in a row. Leave out --packing.")
         return model
@@ -115,6 +129,7 @@ class Translation(Task[TaskSettings]):
     def restore(self, folder: Location | None) -> None:
         if folder is None:
             raise InputError("Give --results_dir: the folder of a trained model.")
+        self._note_run(folder)
         self._use(text.Vocabulary.load(folder / STORED))
 
     @property
@@ -135,6 +150,25 @@ class Translation(Task[TaskSettings]):
         if source == STANDARD_INPUT and sys.stdin.isatty():
             notice("type a sentence on each line, then Ctrl-D to translate them.")
         return self._translate(model, read_lines(source))
+
+    def _look_at_own(self) -> dict[str, str]:
+        """Takes the vocabulary, or its size, from the user's model. Returns its identity."""
+        if self.own is None:
+            return {}
+        if self._vocabulary is None and (run := self.own.run_beside(STORED)):
+            self._use(text.Vocabulary.load(run / STORED))
+        model = self.own.create_as(models.TranslationModel, vocabulary_size=self._vocabulary_size)
+        if self._vocabulary is None and self.config.vocabulary_size is None:
+            self._vocabulary_size = model.vocabulary_size
+        if self.has_real_data:
+            self.own.check_storable(model)
+            if self._vocabulary is None and trained_weights(model):
+                raise InputError(
+                    f"{self.own.name} is trained, and a new vocabulary would give its ids other "
+                    "meanings. Give the --vocabulary that it was trained with."
+                )
+        self._of_model = self._of_model or self.own.identity(model)
+        return self._of_model
 
     def _use(self, vocabulary: text.Vocabulary) -> None:
         self._vocabulary, self._vocabulary_size = vocabulary, vocabulary.size

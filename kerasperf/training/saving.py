@@ -7,7 +7,7 @@ from pathlib import Path
 
 import keras
 
-from kerasperf.models import registry
+from kerasperf.models import registry, saved_config
 from kerasperf.optimizers.distributed import check_trainable
 from kerasperf.optimizers.masters.moving_statistics import build_statistics_wide
 from kerasperf.optimizers.saving.compile_config import wrapping_plain
@@ -30,6 +30,14 @@ REGISTERING = {
 }
 
 
+class OutsideCode(InputError):
+    """A file needs classes or functions that are neither Keras's nor ours, listed in `names`."""
+
+    def __init__(self, path: Location, names: list[str]) -> None:
+        self.names = ", ".join(names[:3]) + (f" and {len(names) - 3} more" * (len(names) > 3))
+        super().__init__(f"{path} needs {self.names}, which kerasperf does not load for it.")
+
+
 def load_model(
     path: PathLike,
     *,
@@ -48,16 +56,22 @@ def load_model(
     if not is_file(path := checked(path)):
         raise InputError(f"{path}: there is no such file.")
     with local_copy(path) as file:
-        if not path.endswith(".keras") or not zipfile.is_zipfile(file):
-            raise InputError(f"{path}: this is not a .keras file, or it was cut short.")
-        if not _is_sound(file):
-            raise InputError(f"{path}: it is damaged; its content does not match its checksums.")
-        for package, modules in REGISTERING.items():
-            for module in modules:
-                importlib.import_module(f"{package}.{module}")
-        build_statistics_wide()
-        with wrapping_plain(_can_be_trained):
-            model = keras.saving.load_model(file, custom_objects, compile=compile, safe_mode=True)
+        return _load(path, file, custom_objects, compile)
+
+
+def _load(
+    path: str, file: Path, custom_objects: dict[str, object] | None, compile: bool
+) -> keras.Model:
+    if not path.endswith(".keras") or not zipfile.is_zipfile(file):
+        raise InputError(f"{path}: this is not a .keras file, or it was cut short.")
+    if not _is_sound(file):
+        raise InputError(f"{path}: it is damaged; its content does not match its checksums.")
+    for package, modules in REGISTERING.items():
+        for module in modules:
+            importlib.import_module(f"{package}.{module}")
+    build_statistics_wide()
+    with wrapping_plain(_can_be_trained):
+        model = keras.saving.load_model(file, custom_objects, compile=compile, safe_mode=True)
     if model.compiled:
         adapt(model)
     return model
@@ -81,10 +95,16 @@ def _is_sound(path: Path) -> bool:
         return False
 
 
-def open_model(path: Location) -> keras.Model:
-    """A run's model, without its optimizer."""
+def open_model(path: Location, trusted: tuple[str, ...] = ()) -> keras.Model:
+    """A model without its optimizer, for which no module is imported but those in `trusted`."""
+    if not is_file(path):
+        raise InputError(f"{path}: there is no such file.")
     try:
-        return load_model(path, compile=False)
+        with local_copy(path) as file:
+            outside = saved_config.outside_code(saved_config.read(file))
+            if names := [name for name in outside if not name.startswith(trusted)]:
+                raise OutsideCode(path, names)
+            return _load(str(path), file, None, compile=False)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kerasperf.analysis.runs import Run
 from kerasperf.models.registry import CONV_LAYOUTS, entry
+from kerasperf.models.sources import is_own
 from kerasperf.runtime import gpu_paths
 from kerasperf.runtime.precision import PRECISIONS
 from kerasperf.runtime.threads import plan_threads
@@ -58,11 +59,12 @@ def _choices(run: Run, given: Mapping[str, Any]) -> Iterator[tuple[str, Any, lis
     half, quarter = max(1, cores // 2), max(1, cores // 4)
     # A backend that has no such pool has none of these switches either, and always needs XLA.
     has_switches = threads["inter_op"] > 0
+    is_users = is_own(config["model"])  # its layers may be any, and its layout is fixed
 
     if has_switches:
         yield "xla", environment["xla"], [on_gpu, not on_gpu]
     elif on_gpu:
-        own = gpu_paths.of_task(entry(config["model"]).task)
+        own = list(gpu_paths.PATHS) if is_users else gpu_paths.of_task(entry(config["model"]).task)
         but_one = [",".join(name for name in own if name != left) for left in own]
         now = ",".join(name for name in own if name in environment.get("gpu_paths", ())) or "none"
         yield "gpu_paths", now, ["none", ",".join(own), *but_one]
@@ -74,9 +76,9 @@ def _choices(run: Run, given: Mapping[str, Any]) -> Iterator[tuple[str, Any, lis
         yield "onednn", environment["onednn"] is not False, [True, False]
     if not on_gpu:
         yield "allocator", given.get("allocator", True), [True]
-    if run.get("objects") == "images":
+    if run.get("objects") == "images" and not is_users:
         yield "data_format", config["data_format"], ["channels_last", "channels_first"]
-    if config["model"].startswith("deepspeech2"):
+    if config["model"].startswith("deepspeech2") and not is_users:
         yield "conv_layout", config["conv_layout"] or "BTFC", list(CONV_LAYOUTS)
     if has_switches:
         yield "inter_op_threads", threads["inter_op"], [plan.inter_op, 1, 2, min(4, max(2, cores))]
