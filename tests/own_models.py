@@ -20,8 +20,16 @@ class Subclassed(keras.Model):
         super().__init__(**options)
         self.convolution, self.last = layers.Conv2D(4, 3), layers.Dense(classes)
 
+    def compile(self, optimizer, loss, *, metrics=None, **options):  # as KerasHub's
+        super().compile(optimizer, loss, metrics=metrics, **options)
+
     def call(self, images):
         return ops.softmax(self.last(ops.mean(self.convolution(images / 255), axis=(1, 2))))
+
+
+class Adversarial(keras.Model):
+    def compile(self, d_optimizer, g_optimizer):
+        super().compile()
 
 
 def stack(*members, shape=(8, 8, 3), dtype=None):
@@ -29,12 +37,14 @@ def stack(*members, shape=(8, 8, 3), dtype=None):
 
 
 def with_own_layers(num_classes):
-    return stack(
+    model = stack(
         layers.Lambda(lambda x: x / 127.5 - 1),
         Gain(2.0),
         layers.GlobalAveragePooling2D(),
         layers.Dense(num_classes, "softmax"),
     )
+    model.compile("rmsprop", "hinge")
+    return model
 
 
 def unsavable():

@@ -92,8 +92,8 @@ def compile_model(task: tasks.Task[RunConfig], model: Any, optimizer: Any) -> No
     compile(
         model,
         optimizer,
-        task.loss(),
-        task.metrics() or None,
+        loss=task.loss(),
+        metrics=task.metrics() or None,
         jit_compile=_jit_compile(config),
         steps_per_execution=config.steps_per_execution,
         loss_scale=config.loss_scale,

@@ -17,6 +17,7 @@ import keras
 from kerasperf import backend
 from kerasperf.analysis import record
 from kerasperf.backend import promotion
+from kerasperf.backend.adapter import replaced
 from kerasperf.backend.internals import layers_of
 from kerasperf.layers import stock
 from kerasperf.models import saved_config, sources
@@ -58,6 +59,12 @@ class OwnModel:
         model = self._from_run()
         if model is None:
             model = self._from_file() if sources.is_file(self.name) else self._call(known)
+        takes = inspect.signature(model.compile).parameters.values()
+        if not any(one.name == "loss" or one.kind is one.VAR_KEYWORD for one in takes):
+            raise InputError(
+                f"{self.name} has a `compile` of its own that takes no loss, so no command can "
+                "train it. Use kp.compile and kp.callbacks.Throughput in a script instead."
+            )
         set_precision(model, self.name)
         for layer in layers_of(model):
             stock.speed_up(layer)  # which, unlike `kp.accelerate`, changes nothing that is saved
@@ -148,7 +155,10 @@ class OwnModel:
 def load_trained(model: keras.Model, path: Location) -> None:
     """Gives `model` the weights of a run's file, and its layers that were moved to float32."""
     with local_copy(path) as file:
-        with failing_as(f"{path} does not fit the model as it is built now"):
+        with (
+            failing_as(f"{path} does not fit the model as it is built now"),
+            replaced(model, optimizer=None),
+        ):
             model.load_weights(file)
         places = saved_config.read(file).get(promotion.STORED, ())
     promotion.promote(model, promotion.parts_at(model, places))

@@ -78,6 +78,7 @@ def test_a_file_is_trained_and_stays_a_stock_file(run):
     assert "tells 3 classes apart" in run("evaluate --model=alone.keras --data_dir=two", 2)
 
 
+@pytest.mark.filterwarnings("error:Skipping variable loading")
 def test_a_function_is_imported_only_where_the_command_names_it(run):
     shutil.copy(own_models.__file__, "mine.py")
     model = "--model=mine:with_own_layers"

@@ -194,6 +194,7 @@ def test_what_cannot_be_fitted_is_refused_with_the_cure(fit):
         ("own_models:brokn", {}, "Did you mean broken"),
         ("own_models:broken", {}, r"own_models.py, line \d+: ZeroDivisionError"),
         ("own_models:needy", {}, "Give `depth` a default"),
+        ("own_models:Adversarial", {}, "Use kp.compile"),
         ("own_models:nothing", {}, "must return a keras.Model"),
     ]:
         with pytest.raises(kp.InputError, match=message):
@@ -250,7 +251,8 @@ def test_synthetic_inputs_suit_their_layers():
     ("flags", "objects"),
     [
         ("--model=recommender.keras", "samples"),
-        ("--model=own_models:Subclassed --image_size=8 --forward_only", "samples"),
+        ("--model=own_models:Subclassed --image_size=8", "samples"),
+        ("--model=own_models:with_own_layers --forward_only", "samples"),
         ("--model=own_models:with_own_layers --mixup=0.2", "images"),
     ],
 )
