@@ -39,9 +39,14 @@ def serialize(path: str, label: int, name: str) -> bytes:
 def convert(data_dir: str, output: Location, per_file: int, first_label: int) -> None:
     import tensorflow as tf
 
-    from kerasperf.data.images.layout import list_class_folders
+    from kerasperf.data.images.folders import ClassFolders
+    from kerasperf.data.images.layout import find_splits
+    from kerasperf.data.tables import Hints
 
-    listings = list_class_folders(data_dir)
+    stored = find_splits(data_dir, Hints())
+    listings = {split: found for split, found in stored.items() if isinstance(found, ClassFolders)}
+    if len(listings) < len(stored):
+        raise InputError(f"{data_dir} is not laid out as class folders.")
     names = next(iter(listings.values())).names()
     if any("-of-" in name for name in names_in(output)):
         raise InputError(f"{output} holds TFRecords already, which would mix with the new ones.")

@@ -158,8 +158,12 @@ def config_to_use(call: Call) -> RunConfig:
         return presets.configure(**{"precision": "float32", **given})
     folder = location(given["results_dir"])
     summary = record.read_summary(folder)
-    if ("eval_source" in given) != ("eval_target" in given):  # the other would be the run's own
-        raise InputError("Give both --eval_source and --eval_target, or neither.")
+    if "eval_source" in given:  # a file of pairs needs no target, and least of all the run's own
+        given.setdefault("eval_target", None)
+    elif "eval_target" in given:
+        raise InputError("--eval_target needs --eval_source.")
+    if call.command == "predict" or given.keys() & {"data_dir", "eval_source", "eval_manifest"}:
+        given.setdefault("encoding", None)  # the run's was that of other files
     fixed = {name: given.pop(name) for name in _FIXED if name in given}
     config = presets.reconfigure(summary, str(folder / record.SUMMARY), **given)
     for name, value in fixed.items():

@@ -29,7 +29,8 @@ _WATCH_SECONDS = 0.5
 # An extra, and the modules that it brings.
 _EXTRAS = {
     "text": ("sacrebleu", "sentencepiece"),
-    "speech": ("jiwer", "soundfile", "soxr"),
+    "speech": ("av", "jiwer", "soxr"),
+    "parquet": ("pyarrow",),
     "report": ("matplotlib", "tensorboard"),
     "hub": ("huggingface_hub", "safetensors"),
 }

@@ -100,8 +100,12 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "profile_steps": Flag(TEXT, TRAINS, "A:B traces steps A to B into --results_dir, and lists the costliest ops."),
         "tensorboard": Flag(SWITCH, TRAINS, "Write TensorBoard's files in --results_dir."),
     },
+    "Data files": {
+        "encoding": Flag(TEXT, RUNS, "That of text data with no byte-order mark, such as cp1252 (UTF-8)."),
+        "columns": Flag(TEXT, SCORES, "A table's input and answer, by name or number, such as en,de. By default, told by their names."),
+    },
     "Images": {
-        "data_dir": Flag(TEXT, SCORES, "train/ and val/ class folders, or train-* and validation-* TFRecords."),
+        "data_dir": Flag(TEXT, SCORES, "Class folders, a CSV of labels, or TFRecord, TFDS, WebDataset or Parquet shards."),
         "pretrained": Flag(TEXT, RUNS, "Published weights: a Hugging Face Hub name or a folder."),
         "image_size": Flag(WHOLE, TRAINS, "The side of the model's input, in pixels."),
         "pixel_scale": Flag(Choice(*PIXEL_SCALES), (*RUNS, "export"), f"The pixels that your own model expects, where it does not show: {', '.join(PIXEL_SCALES)}."),
@@ -111,8 +115,8 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "progressive_resizing": Flag(SWITCH, ("train",), "Train a third of the run at half the side, and a third at three quarters."),
     },
     "Text": {
-        "train_source": Flag(TEXT, TRAINS, "A text file with a sentence on each line."),
-        "train_target": Flag(TEXT, TRAINS, "Their translations, line for line."),
+        "train_source": Flag(TEXT, TRAINS, "A text file with a sentence on each line, or pairs in TSV, CSV, JSON Lines or Parquet."),
+        "train_target": Flag(TEXT, TRAINS, "Their translations, line for line. Not needed with pairs."),
         "eval_source": Flag(TEXT, ("train", "evaluate"), "Sentences to translate and score."),
         "eval_target": Flag(TEXT, ("train", "evaluate"), "Their reference translations."),
         "vocabulary": Flag(TEXT, TRAINS, "A SentencePiece .model file. By default one is learnt."),
@@ -126,7 +130,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "bleu_tokenizer": Flag(Choice("13a", "intl", "zh", "char", "none"), ("train", "evaluate"), "SacreBLEU's: 13a (default), intl, zh, char or none."),
     },
     "Speech": {
-        "train_manifest": Flag(TEXT, TRAINS, "A CSV, JSON Lines or JSON manifest, or a LibriSpeech folder."),
+        "train_manifest": Flag(TEXT, TRAINS, "A CSV, TSV or JSON manifest, or a Common Voice, LibriSpeech, LJSpeech or Kaldi folder."),
         "eval_manifest": Flag(TEXT, ("train", "evaluate"), "Recordings to transcribe and score."),
         "alphabet": Flag(TEXT, TRAINS, "The characters to recognise, or a file of them (a-z, space, apostrophe)."),
         "max_duration": Flag(NUMBER, TRAINS, "Longer training clips are left out, in seconds (16.7; at most 120)."),

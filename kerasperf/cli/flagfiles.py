@@ -1,6 +1,5 @@
 """Reads absl flagfiles, keeping each flag's file and line for error messages, and writes them."""
 
-import codecs
 import contextlib
 import os
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.storage.paths import Location, exists, location
+from kerasperf.runtime.text_files import open_text
 
 MAX_BYTES = 2**20
 MAX_FILES = 100
@@ -21,9 +21,19 @@ _LINE = re.compile(
 )
 
 
-def read(path: Location) -> Iterator[tuple[str, str]]:
-    """Yields each `--flag=value` of a file and of those that it includes, and where it stands."""
-    return _read(path, (), [])
+def read(argument: str, following: list[str]) -> list[tuple[str, str]] | None:
+    """For a `--flagfile`, each `--flag=value` that it brings in, and where that stands.
+
+    Any other `argument` gives None. If it has no `=`, its file is taken out of `following`.
+    """
+    name, has_value, path = argument.partition("=")
+    if name not in ("--flagfile", "-flagfile"):
+        return None
+    if not has_value and following and not following[0].startswith("--"):
+        path = following.pop(0)
+    if not path:
+        raise InputError("--flagfile needs a file.")
+    return list(_read(location(path), (), []))
 
 
 def line_for(argument: str) -> str:
@@ -46,7 +56,9 @@ def _read(
         raise InputError(f"{path}: this flagfile includes itself.")
     if len(seen) > MAX_FILES:
         raise InputError(f"{seen[0]}: it includes more than {MAX_FILES} flagfiles.")
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _text_of(path)), start=1):
+    with open_text(path, max_bytes=MAX_BYTES, cure="Save the flagfile as UTF-8.") as text:
+        lines = list(text.lines())
+    for number, line in enumerate(lines, start=1):
         where = f"{path}, line {number}"
         if (argument := _argument_in(line, where)) is None:
             continue
@@ -74,21 +86,3 @@ def _argument_in(line: str, where: str) -> str | None:
         raise InputError(f"{where}: a line holds one flag. Found: {line[:80]!r}.")
     value = found["quoted"] if found["quote"] else found["plain"]
     return found["flag"] if value is None else f"{found['flag']}={value}"
-
-
-def _text_of(path: Location) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read this flagfile: {error.strerror}.") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: a flagfile may hold at most {MAX_BYTES >> 20} MB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise InputError(
-            f"{path}, line {line}: this is not UTF-8 text. Save it as that."
-        ) from error

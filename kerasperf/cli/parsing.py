@@ -9,7 +9,6 @@ from kerasperf.cli import flagfiles
 from kerasperf.cli.flag_table import FLAGS, SWITCH
 from kerasperf.runs.config import overlay
 from kerasperf.runtime.errors import InputError, suggestion
-from kerasperf.runtime.storage.paths import location
 
 
 def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -30,17 +29,15 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
             if command == "launch":
                 break
             continue
+        if (lines := flagfiles.read(argument, rest)) is not None:
+            for line, where in lines:
+                from_files = overlay(from_files, _value_of(line, command, f"{where}: "))
+            continue
         name, has_value, _ = argument.lstrip("-").partition("=")
-        takes_value = name == "flagfile" or (name in FLAGS and FLAGS[name].parser is not SWITCH)
+        takes_value = name in FLAGS and FLAGS[name].parser is not SWITCH
         if takes_value and not has_value and rest and not rest[0].startswith("--"):
             argument += f"={rest.pop(0)}"
-        if name != "flagfile":
-            given.update(_value_of(argument, command, ""))
-            continue
-        if not (path := argument.partition("=")[2]):
-            raise InputError("--flagfile needs a file.")
-        for line, where in flagfiles.read(location(path)):
-            from_files = overlay(from_files, _value_of(line, command, f"{where}: "))
+        given.update(_value_of(argument, command, ""))
     return overlay(from_files, given), others + rest
 
 

@@ -1,4 +1,4 @@
-"""Lists the files below a user's folder."""
+"""Lists the files below a user's folder, and finds those that a list names."""
 
 import os
 import stat
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.storage.paths import Listed, is_url
+from kerasperf.runtime.storage.paths import Listed, checked, is_url
 from kerasperf.runtime.storage.url import Url
 
 _SYSTEM_NAMES = {
@@ -68,3 +68,17 @@ def files_below(folder: str, above: Sequence[Path] = ()) -> Iterator[str]:
             yield from files_below(entry.path, [*above, real])
         else:
             yield entry.path
+
+
+def located(folder: str, name: str) -> str:
+    """The path of a file that a list in `folder` names, perhaps with backslashes."""
+    name = name.strip()
+    if is_url(name):
+        return checked(name)
+    if is_url(folder) and not name.startswith(("/", "~/")):  # a store knows no `..`
+        scheme, _, path = os.path.join(folder, name.replace("\\", "/")).partition("://")
+        return f"{scheme}://{os.path.normpath(path)}"
+    path = os.path.join(folder, os.path.expanduser(name) if name.startswith("~/") else name)
+    if "\\" in name and not os.path.exists(path):
+        return os.path.join(folder, name.replace("\\", "/"))
+    return path

@@ -72,10 +72,11 @@ class Classification(Task[TaskSettings]):
                 soft_labels=config.mixup > 0,
             )
             return TrainingData(dataset, None)
-        self._data = images.open_images(config.data_dir)
+        self._data = self._open(config.data_dir)
         self._class_names = self._data.class_names
         if self._data.train is None:
-            raise InputError(f"{config.data_dir} has no train/ folder and no train-* records.")
+            raise InputError(f"{config.data_dir} has no training images, only held-out ones.")
+        self._data.train.check_trainable()
         identity: dict[str, Any] = {"images": len(self._data.train), "classes": self._class_names}
         identity["content"] = self._data.train.fingerprint()
         identity |= self._fit_own(self._class_names, trains=True)
@@ -237,7 +238,7 @@ class Classification(Task[TaskSettings]):
         if self.config.data_dir is None:
             raise InputError("Give --data_dir: the images to evaluate on.")
         if self._published:  # ImageNet's folders are not named as its labels are, but sort alike
-            data = images.open_images(self.config.data_dir)
+            data = self._open(self.config.data_dir)
             if len(data.class_names) == len(self._class_names):
                 return data
             if self.own and not all(map(str.isdecimal, data.class_names)):
@@ -245,7 +246,12 @@ class Classification(Task[TaskSettings]):
                     f"{self.own.name} tells {len(self._class_names)} classes apart, but "
                     f"{self.config.data_dir} has {len(data.class_names)}. Give each a folder."
                 )
-        return images.open_images(self.config.data_dir, class_names=self._class_names)
+        return self._open(self.config.data_dir, self._class_names)
+
+    def _open(self, data_dir: str, class_names: list[str] | None = None) -> "ImageData":
+        return images.open_images(
+            data_dir, class_names, columns=self.config.columns, encoding=self.config.encoding
+        )
 
     def _count_broken(self, split: "ImageSplit") -> int:
         found = job.engine().gather_objects(split.tally().skipped, "broken images")

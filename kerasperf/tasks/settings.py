@@ -34,6 +34,9 @@ class TaskSettings:
 
     precision: str = "mixed_float16"
 
+    encoding: str | None = None
+    columns: str | None = None
+
     data_dir: str | None = None
     image_size: int | None = None
     data_format: str = "channels_last"

@@ -49,7 +49,7 @@ class Speech(Task[TaskSettings]):
 
     def training_data(self, first_step: int = 0) -> TrainingData:
         config = self.config
-        self._alphabet = speech.Alphabet.parse(config.alphabet)
+        self._alphabet = speech.Alphabet.parse(config.alphabet, config.encoding)
         if self.own and (run := self.own.run_beside(STORED)):
             self._features, learnt = load_settings(run / STORED)
             self._alphabet = self._alphabet if config.alphabet else learnt
@@ -161,7 +161,7 @@ class Speech(Task[TaskSettings]):
 
     def _open(self, manifest: str) -> speech.SpeechBatches:
         config = self.config
-        clips = speech.Recordings(manifest)
+        clips = self._recordings(manifest)
         if self.has_evaluation_data:  # a fault in it should not wait for the end of training
             self._evaluation_batches()
         self._identity = {"recordings": clips.digest, "alphabet": self._alphabet.characters}
@@ -187,13 +187,18 @@ class Speech(Task[TaskSettings]):
         )
         return self._batches
 
+    def _recordings(self, manifest: str, held_out: bool = False) -> speech.Recordings:
+        return speech.Recordings(
+            manifest, held_out=held_out, columns=self.config.columns, encoding=self.config.encoding
+        )
+
     def _evaluation_batches(self) -> Iterator[Any]:
         manifest = self.config.eval_manifest
         if manifest is None:
             raise InputError("Give --eval_manifest: the recordings to evaluate on.")
         if self._evaluation_clips is None:
             _jiwer()
-            clips = speech.Recordings(manifest)
+            clips = self._recordings(manifest, held_out=True)
             if not any(self._alphabet.normalize(clips.text(clip)) for clip in range(len(clips))):
                 raise InputError(
                     f"{manifest}: no transcript has a word, so there is no error rate."

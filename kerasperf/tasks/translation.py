@@ -6,13 +6,16 @@ from typing import Any
 
 from kerasperf import models
 from kerasperf.data import text
+from kerasperf.data.tables import Hints
 from kerasperf.data.text.batches import batch_rows, count_tokens
-from kerasperf.data.text.lines import STANDARD_INPUT, read_lines, read_pairs
+from kerasperf.data.text.lines import read_lines
+from kerasperf.data.text.pairs import read_pairs
 from kerasperf.distribute import job
 from kerasperf.models import registry
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location
+from kerasperf.runtime.text_files import STANDARD_INPUT
 from kerasperf.tasks import translation_text
 from kerasperf.tasks.own.building import USUAL_VOCABULARY
 from kerasperf.tasks.own.probing import trained_weights
@@ -39,8 +42,8 @@ class Translation(Task[TaskSettings]):
             raise InputError(f"{config.model} has no published weights. Leave out --pretrained.")
         for split in ("train", "eval"):
             source, target = (getattr(config, f"{split}_{side}") for side in ("source", "target"))
-            if (source is None) != (target is None):
-                raise InputError(f"Give both --{split}_source and --{split}_target, or neither.")
+            if source is None and target is not None:
+                raise InputError(f"--{split}_target needs --{split}_source.")
         if config.sequence_length is not None and config.train_source is not None:
             raise InputError(
                 "--sequence_length is for synthetic data. With --train_source, leave it out; "
@@ -63,7 +66,7 @@ class Translation(Task[TaskSettings]):
         if config.vocabulary is not None:
             self._use(text.Vocabulary.load(config.vocabulary))
         of_model = self._look_at_own()
-        if config.train_source is None or config.train_target is None:
+        if config.train_source is None:
             length = config.sequence_length or SYNTHETIC_LENGTH
             rows = batch_rows(length, config.batch_tokens, config.batch_size)
             dataset = text.synthetic_text(rows, length, self._vocabulary_size, seed=config.seed)
@@ -73,6 +76,8 @@ class Translation(Task[TaskSettings]):
         self._corpus = text.ParallelCorpus(
             config.train_source,
             config.train_target,
+            columns=config.columns,
+            encoding=config.encoding,
             vocabulary=self._vocabulary,
             vocabulary_size=self._vocabulary_size,
             max_length=config.max_length,
@@ -149,7 +154,7 @@ class Translation(Task[TaskSettings]):
         source = source or STANDARD_INPUT
         if source == STANDARD_INPUT and sys.stdin.isatty():
             notice("type a sentence on each line, then Ctrl-D to translate them.")
-        return self._translate(model, read_lines(source))
+        return self._translate(model, read_lines(source, self.config.encoding))
 
     def _look_at_own(self) -> dict[str, str]:
         """Takes the vocabulary, or its size, from the user's model. Returns its identity."""
@@ -175,13 +180,14 @@ class Translation(Task[TaskSettings]):
 
     def _read_evaluation_pairs(self) -> list[tuple[str, str]]:
         source, target = self.config.eval_source, self.config.eval_target
-        if source is None or target is None:
+        if source is None:
             raise InputError("Give --eval_source and --eval_target: the text to evaluate on.")
         if not self._evaluation_pairs:
             translation_text.sacrebleu()
-            self._evaluation_pairs = list(read_pairs(source, target))
+            hints = Hints.of(self.config.encoding, self.config.columns)
+            self._evaluation_pairs = list(read_pairs(source, target, hints, held_out=True))
             if not any(map(all, self._evaluation_pairs)):
-                raise InputError(f"{source} and {target} have no line with text in both.")
+                raise InputError(f"{source} and {target or source} have no line with text in both.")
             job.require_same("evaluation data", {"pairs": len(self._evaluation_pairs)})
         return self._evaluation_pairs
 

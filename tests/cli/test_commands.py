@@ -96,8 +96,8 @@ def test_predict_keeps_a_line_for_a_broken_file_and_fails(trained, capsys):
 
 
 def test_half_an_evaluation_pair_is_not_completed_from_the_run(trained, capsys):
-    assert here("evaluate", f"--results_dir={trained[1]}", "--eval_source=new.en") == 2
-    assert "Give both" in capsys.readouterr().err
+    assert here("evaluate", f"--results_dir={trained[1]}", "--eval_target=new.de") == 2
+    assert "--eval_target needs --eval_source" in capsys.readouterr().err
 
 
 def test_the_quick_preset_trains_on_growing_images_and_stores_the_whole_size(trained, tmp_path):

@@ -23,12 +23,13 @@ from kerasperf.analysis import record, runs
 from kerasperf.analysis.report import curves, report
 from kerasperf.callbacks.timeline import steps
 from kerasperf.cli import commands, flagfiles, report_command
-from kerasperf.data import images, speech, text
+from kerasperf.data import images, speech, tables, text
 from kerasperf.data.images import pixels, record_labels
-from kerasperf.data.speech import alphabet, audio, augmentation, entries, text_files
+from kerasperf.data.speech import alphabet, audio, augmentation, entries
 from kerasperf.data.text import corpus, lines, vocabulary
 from kerasperf.distribute.launch import launcher
 from kerasperf.models import published_files
+from kerasperf.runtime import text_files
 
 # Less than the largest inputs would take if they were read or decoded.
 EXTRA_BYTES, EXTRA_SECONDS = 200 * 2**20, 10
@@ -87,7 +88,7 @@ def manifest(path, transcript="a"):
 
 def read_flags(content, size=None):
     write("empty.flags", "")
-    list(flagfiles.read(write("a.flags", content, size)))
+    flagfiles.read("--flagfile", [str(write("a.flags", content, size))])
 
 
 def many_runs(count):
@@ -116,8 +117,10 @@ case(
 )
 case(
     "Characters in a line of text",
-    lines.MAX_LINE_CHARACTERS,
-    lambda: list(lines.read_lines(write("a.en", "a" * (lines.MAX_LINE_CHARACTERS + 1), 2**30))),
+    text_files.MAX_LINE_CHARACTERS,
+    lambda: list(
+        lines.read_lines(write("a.en", "a" * (text_files.MAX_LINE_CHARACTERS + 1), 2**30))
+    ),
 )
 case(
     "`--max_length`",
@@ -141,9 +144,9 @@ case(
 )
 case("Audio channels", audio.MAX_CHANNELS, lambda: manifest(clip(channels=audio.MAX_CHANNELS + 1)))
 case(
-    "A manifest file",
-    mib(text_files.MAX_FILE_BYTES),
-    lambda: speech.Recordings(write("a.csv", "wav_filename", text_files.MAX_FILE_BYTES + 1)),
+    "A manifest or a table of labels",
+    mib(tables.MAX_FILE_BYTES),
+    lambda: speech.Recordings(write("a.csv", "wav_filename", tables.MAX_FILE_BYTES + 1)),
 )
 case(
     "Characters in a manifest's line or JSON item",

@@ -3,11 +3,13 @@
 import gzip
 import itertools
 import shutil
+import tarfile
 import types
 
 import audio_files
 import image_files
 import numpy as np
+import pandas
 import pytest
 import small_runs
 import tensorflow as tf
@@ -99,6 +101,28 @@ def test_class_folders_read_the_same_and_a_lost_store_blames_no_image(
     with pytest.raises(StorageError, match="could not be reached"):
         remote.train.raise_if_stopped()
     assert remote.train.tally().skipped == [f"{store.url}/data/train/a b/empty.jpg"]
+
+
+@pytest.mark.parametrize("cache", "01")
+def test_tables_and_shards_read_the_same(store, cache, tmp_path, monkeypatch):
+    monkeypatch.setenv(copies.CACHE, cache)
+    folder = image_files.make_folders(tmp_path / "folders", 2, 3, 8, 0)
+    files = {path.read_bytes(): path.parent.name for path in sorted(folder.glob("*/*/*"))}
+    (root := tmp_path / "data/table/images").mkdir(parents=True)
+    with tarfile.open(tmp_path / "data/shard.tar", "w") as tar:
+        for number, (data, label) in enumerate(files.items()):
+            (root / f"{number}.jpg").write_bytes(data)
+            (root / f"{number}.cls").write_text(label)
+        tar.add(root, ".")
+    rows = [f"{number},{label}" for number, label in enumerate(files.values())]
+    (root.parent / "labels.csv").write_text("\n".join(["id,label", *rows]))
+    pandas.DataFrame(files.items(), columns=["image", "label"]).to_parquet(root / "../../a.parquet")
+    local, url = images.open_images(folder).train, store.put(tmp_path / "data", "data")
+    for name in ("table", "a.parquet", "shard.tar"):
+        assert (remote := images.open_images(f"{url}/{name}").train).fingerprint() == (
+            local.fingerprint()
+        )
+    assert taken(training(remote), 1) == taken(training(local), 1)
 
 
 def test_text_reads_the_same(store, tmp_path):

@@ -121,7 +121,8 @@ def test_a_vocabulary_from_another_run_is_refused(run, tmp_path):
 @pytest.mark.parametrize(
     "given, message",
     [
-        ({"eval_target": None}, "Give both --eval_source and --eval_target"),
+        ({"eval_target": None}, "is no table of pairs. Give both files"),
+        ({"eval_source": None}, "--eval_target needs --eval_source"),
         ({"eval_target": __file__}, "val.en has 16 lines and"),
         ({"vocabulary": __file__}, "not a SentencePiece model"),
         ({"sequence_length": 32}, "--sequence_length is for synthetic data"),

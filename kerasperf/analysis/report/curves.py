@@ -13,6 +13,7 @@ import numpy as np
 from kerasperf.analysis.runs import as_number
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.storage.paths import Location
+from kerasperf.runtime.text_files import encoding_of
 
 POINTS = 300
 MAX_BYTES = 2**30
@@ -84,7 +85,7 @@ def _lines(path: Location) -> Iterator[str]:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}: it is larger than the limit of {MAX_BYTES >> 30} GB.")
         with path.open("rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
+            encoding = encoding_of(file.peek(4)[:4])
             yield from io.TextIOWrapper(file, encoding, errors="replace")
     except FileNotFoundError:
         return

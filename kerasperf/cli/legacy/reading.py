@@ -8,7 +8,6 @@ from absl import flags
 from kerasperf.cli import flagfiles
 from kerasperf.cli.flag_table import FLAGS, SWITCH
 from kerasperf.runtime.errors import InputError, suggestion
-from kerasperf.runtime.storage.paths import location
 
 _LARGEST = 2**31 - 1
 
@@ -83,13 +82,9 @@ def _with_flagfiles(arguments: Sequence[str]) -> Iterator[str]:
     others, rest = [], list(arguments)
     while rest:
         word = rest.pop(0)
-        name, has_value, path = word.partition("=")
-        if name != "--flagfile":
+        if (lines := flagfiles.read(word, rest)) is None:
             others.append(word)
-            continue
-        if not (path := path if has_value or not rest else rest.pop(0)):
-            raise InputError("--flagfile needs a file.")
-        yield from (line for line, _ in flagfiles.read(location(path)))
+        yield from (line for line, _ in lines or ())
     yield from others
 
 

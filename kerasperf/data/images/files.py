@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import stat
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from kerasperf.runtime.storage.paths import is_file, is_url, open_bytes, status
 from kerasperf.runtime.storage.url import Url
 
 # With one of these a file is an example, even a broken one. HEIC is here to be named as unread.
-_IMAGE_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
 )
@@ -40,18 +41,28 @@ class Found:
 
     def add(self, path: str) -> None:
         self.paths.append(path)
-        try:
-            _check_file(path)
-        except BrokenImage as error:
-            self.broken[path] = str(error)
+        if cause := why_broken(path):
+            self.broken[path] = cause
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def why_broken(path: str) -> str | None:
+    """What is wrong with a file, as far as that shows without reading it."""
+    try:
+        _check_file(path)
+    except BrokenImage as error:
+        return str(error)
+    return None
 
 
 def is_image(path: str) -> bool:
     """Whether a file is meant as an image, by its suffix or else by its first bytes."""
-    name = path.lower()
-    if name.endswith(_IMAGE_SUFFIXES):
+    if has_image_suffix(path):
         return True
-    if name.endswith(NOTE_SUFFIXES) or not is_file(path):
+    if path.lower().endswith(NOTE_SUFFIXES) or not is_file(path):
         return False
     try:
         with open_bytes(path, buffering=pixels.SIGNATURE_BYTES) as file:
@@ -63,11 +74,17 @@ def is_image(path: str) -> bool:
 def find_images(folder: str) -> Found:
     found = Found()
     for path in files_below(folder):
-        if is_image(path):
+        if is_image(path) and not _is_backup(path):
             found.add(path)
         else:
             found.others.append(path)
     return found
+
+
+def _is_backup(path: str) -> bool:
+    """Such as a.jpg.bak, a.jpg~, or the a.jpg_original that ExifTool leaves."""
+    original = re.sub(r"(?i)(~|\.bak|\.backup|\.old|\.orig|_original)$", "", path)
+    return original != path and has_image_suffix(original) and is_file(original)
 
 
 def path_table(paths: Sequence[str]) -> tf.Tensor:

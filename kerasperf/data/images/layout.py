@@ -1,26 +1,23 @@
-"""Tells how a data folder is laid out, and opens its splits."""
+"""Opens the splits of a user's images, however they are laid out."""
 
 import dataclasses
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from kerasperf.data.images import files, record_labels
-from kerasperf.data.images.folders import ClassFolders
+from kerasperf.data import splits
+from kerasperf.data.images import record_labels
+from kerasperf.data.images.data_folder import DataFolder, Stored, shown, wrong_layout
+from kerasperf.data.images.labels import Unlabelled
+from kerasperf.data.images.listed_images import ListedImages, mention_unlisted
 from kerasperf.data.images.records import RecordSource
 from kerasperf.data.images.split import ImageSplit
-from kerasperf.data.walking import Entry, is_folder, visible_entries
-from kerasperf.runtime.errors import InputError
+from kerasperf.data.splits import TRAIN
+from kerasperf.data.tables import Hints
+from kerasperf.data.walking import is_folder
 from kerasperf.runtime.notices import notice
-from kerasperf.runtime.storage.paths import PathLike, checked, exists, is_dir, is_file
+from kerasperf.runtime.storage.paths import PathLike, checked, exists, is_dir
 
-_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid")}
-_RECORD_NAME = re.compile(r"([a-z]+)(-.*|[_.]\d.*|(_.*)?\.tfrec(ords?)?(-.*)?)", re.DOTALL)
-_BESIDE_RECORDS = (*files.NOTE_SUFFIXES, ".idx", ".index", ".md5", ".sha256", ".tar", ".zip")
-_EXPECTED = """\
-Expected class folders:            or TFRecords:
-  DIR/train/CLASS/IMAGE.jpg          DIR/train-00000-of-01024
-  DIR/val/CLASS/IMAGE.jpg            DIR/validation-00000-of-00128"""
+_MOST_LEVELS = 5  # TFDS has a name, a configuration and a version
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +26,9 @@ class ImageData:
 
     Attributes:
         train: The training split.
-        val: The validation split.
+        val: The held-out split: the first there is of val, dev, eval and test.
         class_names: The name of each label, from 0.
-        format: "folders" or "tfrecords".
+        format: "folders", "table", "tfrecords", "webdataset" or "parquet".
     """
 
     train: ImageSplit | None
@@ -40,105 +37,93 @@ class ImageData:
     format: str
 
 
-def open_images(data_dir: PathLike, class_names: Sequence[str] | None = None) -> ImageData:
+def open_images(
+    data_dir: PathLike,
+    class_names: Sequence[str] | None = None,
+    *,
+    columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+) -> ImageData:
     """Lists the images in `data_dir`, and decodes none.
 
     Args:
-        data_dir: Holds `train/` and `val/` class folders, or `train-*` and `validation-*`
-            TFRecords, which may also lie in folders of those names. It may be a URL.
+        data_dir: A folder or URL with class folders, a table of labels, or TFRecord, TFDS,
+            WebDataset or Parquet shards. It may also be such a table itself.
         class_names: The classes of a trained model, to number the data's classes by.
+        columns: The names of the image's column and the label's, where they cannot be told.
+        encoding: That of a table with no byte-order mark; by default UTF-8.
 
     Raises:
-        InputError: The folder is laid out otherwise, or has a class that it should not.
+        InputError: The data is laid out otherwise, lacks a shard, or has a class that it should
+            not.
     """
-    root = checked(data_dir)
-    folders = _split_folders(root)
-    beside = visible_entries(root)
-    records = {}
-    for split, names in _SPLIT_NAMES.items():
-        paths = _record_files(beside, names)
-        if paths and split in folders:
-            notice(f"{root} holds TFRecords, so the folder {folders[split]} is not used.")
-        elif split in folders:
-            inside = visible_entries(folders[split])
-            paths = [] if any(map(is_folder, inside)) else _record_files(inside, names)
-        if paths:
-            records[split] = paths
-    if records:
-        return _open_records(records, class_names)
-    return _open_folders(list_class_folders(root), class_names)
-
-
-def list_class_folders(root: str) -> dict[str, ClassFolders]:
-    """The listing of "train", of "val", or of both in that order."""
-    listings = {split: ClassFolders(path) for split, path in _split_folders(root).items()}
-    if not listings:
-        entries = visible_entries(root)
-        if not entries:
-            raise _wrong_layout(root, "is empty")
-        held = ", ".join(entry.name + "/" * is_folder(entry) for entry in entries[:5])
-        held += f" and {len(entries) - 5:,} more" if entries[5:] else ""
-        raise _wrong_layout(root, f"has no train/ or val/ folder and no TFRecords, only {held}")
-    for listing in listings.values():
-        if not len(listing):
-            problem = "has images, but not in class folders" if listing.loose else "has no images"
-            raise _wrong_layout(listing.folder, problem)
-    return listings
-
-
-def _split_folders(root: str) -> dict[str, str]:
-    if not is_dir(root):
-        raise _wrong_layout(root, "is not a folder" if exists(root) else "does not exist")
-    entries = visible_entries(root)
-    folders = {}
-    for split, names in _SPLIT_NAMES.items():
-        matches = [e.path for e in entries if e.name.lower() in names and is_folder(e)]
-        if len(matches) > 1:
-            raise InputError(f"Both {matches[0]} and {matches[1]} exist. Keep one of them there.")
-        if matches:
-            folders[split] = matches[0]
-    return folders
-
-
-def _record_files(entries: Sequence[Entry], names: Sequence[str]) -> list[str]:
-    paths = []
-    for entry in entries:
-        name = entry.name.lower()
-        match = _RECORD_NAME.fullmatch(name)
-        if not match or match[1] not in names or name.endswith(_BESIDE_RECORDS):
-            continue
-        if is_folder(entry) or files.is_image(entry.path):
-            continue
-        if not is_file(entry.path):
-            raise InputError(f"{entry.path} is not a regular file, or is a link to nothing.")
-        paths.append(entry.path)
-    return paths
-
-
-def _open_records(paths: dict[str, list[str]], class_names: Sequence[str] | None) -> ImageData:
-    sources = {
-        split: RecordSource(f"{os.path.dirname(found[0])}'s {split} TFRecords", found)
-        for split, found in paths.items()
-    }
-    stored = [source.labels for source in sources.values()]
-    if class_names is None:
-        class_names, label_of = record_labels.find_classes(stored)
+    stored = find_splits(checked(data_dir), Hints.of(encoding, columns), class_names)
+    first = next(iter(stored.values()))
+    records = [found.labels for found in stored.values() if isinstance(found, RecordSource)]
+    owner = first.where if class_names is None else "the model"
+    if class_names is None and isinstance(first, RecordSource):
+        class_names, label_of = record_labels.find_classes(records)
     else:
-        label_of = record_labels.match_classes(stored, class_names)
-    splits = {name: source.split(label_of, len(class_names)) for name, source in sources.items()}
-    return ImageData(splits.get("train"), splits.get("val"), list(class_names), "tfrecords")
+        class_names = first.names() if class_names is None else class_names
+        label_of = record_labels.match_classes(records, class_names) if records else {}
+    opened = {
+        split: found.split(label_of, len(class_names))
+        if isinstance(found, RecordSource)
+        else found.split(class_names, owner)
+        for split, found in stored.items()
+    }
+    return ImageData(opened.get(TRAIN), opened.get("val"), list(class_names), first.format)
 
 
-def _open_folders(
-    listings: dict[str, ClassFolders], class_names: Sequence[str] | None
-) -> ImageData:
-    owner = "the model"
-    if class_names is None:
-        first = next(iter(listings.values()))
-        class_names, owner = first.names(), first.folder
-    splits = {name: listing.split(class_names, owner) for name, listing in listings.items()}
-    return ImageData(splits.get("train"), splits.get("val"), list(class_names), "folders")
+def find_splits(root: str, hints: Hints, known: Collection[str] | None = None) -> dict[str, Stored]:
+    """What holds "train", "val", or both in that order. `known` are a trained model's classes."""
+    if not exists(root):
+        raise wrong_layout(f"{root} does not exist.")
+    is_file, path, own, folders = not is_dir(root), root, None, []
+    for _ in range(_MOST_LEVELS):
+        name = os.path.basename(path.rstrip("/"))
+        if is_file or splits.is_split(name):
+            own = splits.split_of(name)
+        folders.append(folder := DataFolder(path, hints, own, is_file))
+        if stored := _splits_in(folder, known):
+            folder.mention_unused()
+            return stored
+        if len(inner := [entry.path for entry in folder.entries if is_folder(entry)]) != 1:
+            break
+        path = inner[0]
+    for reason in (reason for folder in folders for reason in folder.reasons):
+        raise wrong_layout(str(reason))
+    held = [entry.name + "/" * is_folder(entry) for entry in folders[0].entries]
+    problem = f"has no class folders, table of labels or shards, only {shown(held)}"
+    raise wrong_layout(f"{root} {problem if held else 'is empty'}.")
 
 
-def _wrong_layout(path: str, problem: str) -> InputError:
-    return InputError(f"{path} {problem}.\n{_EXPECTED}")
+def _splits_in(folder: DataFolder, known: Collection[str] | None) -> dict[str, Stored]:
+    stored: dict[str, Stored] = {}
+    passed_over = []
+    for split in (TRAIN, *splits.HELD_OUT):
+        try:
+            found = folder.open(split, known)
+        except Unlabelled as error:
+            if folder.is_required(split):
+                raise wrong_layout(str(error)) from None
+            passed_over.append(error)
+            continue
+        if found is None:
+            continue
+        if split == TRAIN:
+            stored[TRAIN] = found
+            known = known or found.names()
+            continue
+        if split != "val" and stored:
+            notice(f"{folder.root} has no validation split, so its {split} split is scored.")
+        stored["val"] = found
+        break
+    for reason in passed_over if stored else ():
+        notice(f"{reason} It is not scored.")
+    folder.reasons[:0] = passed_over
+    if listed := [found for found in stored.values() if isinstance(found, ListedImages)]:
+        for held_out in listed[1:]:
+            listed[0].check_apart(held_out)
+        mention_unlisted(listed)
+    return stored

@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 import struct
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -21,8 +21,6 @@ from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.storage.copies import local_copy
 from kerasperf.runtime.storage.paths import open_bytes
 
-IMAGE_KEY = "image/encoded"
-LABEL_KEY = "image/class/label"
 NO_LABEL = -1
 
 _HEADER = struct.Struct("<QI")
@@ -31,17 +29,30 @@ _FOOTER = struct.Struct("<I")
 # records holds the end of one, and the header and beginning of the next.
 _PEEK = 1024
 _USUAL_RECORD_BYTES = 2**18  # what one request to a store asks for
-# The label's key, then a list of one packed integer below 2**21.
-_LABEL = re.compile(
-    rb"\x0a\x11image/class/label\x12.\x1a.\x0a(?:\x01([\0-\x7f])|\x02([\x80-\xff][\0-\x7f])"
-    rb"|\x03([\x80-\xff]{2}[\0-\x7f]))",
-    re.DOTALL,
+# What follows the label's key: a list of one packed integer below 2**21.
+_LABEL = (
+    rb"\x12.\x1a.\x0a(?:\x01([\0-\x7f])|\x02([\x80-\xff][\0-\x7f])"
+    rb"|\x03([\x80-\xff]{2}[\0-\x7f]))"
 )
 _POSSIBLE_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4})", re.DOTALL)
 _COMPRESSED = (b"\x1f\x8b\x08", b"\x78\x9c", b"\x78\x01", b"\x78\xda")
 
 
-def scan(path: str, name: str | None = None) -> np.ndarray:
+class Keys(NamedTuple):
+    """The features that hold a record's image and label. The defaults are ImageNet's."""
+
+    image: str = "image/encoded"
+    label: str = "image/class/label"
+
+
+IMAGENET = Keys()
+
+
+def begins_with_record(head: bytes) -> bool:
+    return _length(head) is not None
+
+
+def scan(path: str, name: str | None = None, keys: Keys = IMAGENET) -> np.ndarray:
     """Returns a row of (offset, label) for each record. `name` is that of a copy's original.
 
     A stretch of damaged bytes gets one row, with `NO_LABEL`, and the scan goes on after it.
@@ -51,12 +62,13 @@ def scan(path: str, name: str | None = None) -> np.ndarray:
         with local_copy(path) as copy, open(copy, "rb", buffering=0) as file:
             if hasattr(os, "posix_fadvise"):  # or the kernel reads ahead through the images
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            return np.array(_scan(str(copy), name or path, file.fileno()), np.int64).reshape(-1, 2)
+            rows = _scan(str(copy), name or path, file.fileno(), keys)
+            return np.array(rows, np.int64).reshape(-1, 2)
     except OSError as error:
         raise InputError(f"{name or path} cannot be read: {error.strerror}.") from None
 
 
-def _scan(path: str, name: str, file: int) -> list[tuple[int, int]]:
+def _scan(path: str, name: str, file: int, keys: Keys) -> list[tuple[int, int]]:
     size = os.fstat(file).st_size
     head = os.pread(file, _PEEK, 0)
     if _length(head) is None and head.startswith(_COMPRESSED):
@@ -64,6 +76,8 @@ def _scan(path: str, name: str, file: int) -> list[tuple[int, int]]:
             f"{name} is compressed, and records are read in random order, which needs plain "
             "files. Decompress it (for GZIP: gunzip < FILE > NEW_FILE)."
         )
+    key = keys.label.encode()
+    pattern = re.compile(re.escape(bytes([10, len(key) & 0x7F]) + key) + _LABEL, re.DOTALL)
     rows = []
     offset = 0
     while offset < size:
@@ -72,12 +86,13 @@ def _scan(path: str, name: str, file: int) -> list[tuple[int, int]]:
         if length is not None and end <= size:
             start = max(offset, end - _PEEK)
             border = os.pread(file, end - start + _PEEK, start)
-            label = _peek_label(head[: end - offset]), _peek_label(border[: end - start])
+            ends = head[: end - offset], border[: end - start]
+            label = [_label_in(pattern.search(part)) for part in ends]
             head = border[end - start :]
             # Bytes lost from within this record would have moved the next one closer.
             if end == size or _length(head) is not None or _is_whole(path, offset):
                 sure = max(label) != NO_LABEL and length <= pixels.MAX_BYTES
-                rows.append((offset, max(label) if sure else _read_label(path, offset)))
+                rows.append((offset, max(label) if sure else _read_label(path, offset, keys)))
                 offset = end
                 continue
         rows.append((offset, NO_LABEL))
@@ -94,16 +109,16 @@ def read_features(path: str, offset: int) -> Any:
         raise BrokenImage("it is not a tf.train.Example") from None
 
 
-def image_and_label(features: Any) -> tuple[bytes, int]:
+def image_and_label(features: Any, keys: Keys = IMAGENET) -> tuple[bytes, int]:
     """The encoded image and the stored label. Raises `BrokenImage` with the cause."""
-    for key in (IMAGE_KEY, LABEL_KEY):
+    for key in keys:
         if key not in features:
             raise BrokenImage(f"it has no {key}, only: {', '.join(sorted(features)[:20])}")
-    images, labels = features[IMAGE_KEY].bytes_list.value, features[LABEL_KEY].int64_list.value
+    images, labels = features[keys.image].bytes_list.value, features[keys.label].int64_list.value
     if len(images) != 1:
-        raise BrokenImage(f"its {IMAGE_KEY} is not one string of bytes")
+        raise BrokenImage(f"its {keys.image} is not one string of bytes")
     if len(labels) != 1:
-        raise BrokenImage(f"its {LABEL_KEY} is not one int64")
+        raise BrokenImage(f"its {keys.label} is not one int64")
     if labels[0] < 0:
         raise BrokenImage(f"its label is {labels[0]}, and labels count from 0 or 1")
     return images[0], labels[0]
@@ -149,15 +164,14 @@ def _is_whole(path: str, offset: int) -> bool:
     return True
 
 
-def _read_label(path: str, offset: int) -> int:
+def _read_label(path: str, offset: int, keys: Keys) -> int:
     try:
-        return image_and_label(read_features(path, offset))[1]
+        return image_and_label(read_features(path, offset), keys)[1]
     except BrokenImage:
         return NO_LABEL
 
 
-def _peek_label(part: bytes) -> int:
-    match = _LABEL.search(part)
+def _label_in(match: re.Match[bytes] | None) -> int:
     if match is None:
         return NO_LABEL
     digits = match[1] or match[2] or match[3]

@@ -1,29 +1,32 @@
-"""Reads a split that is stored as TFRecords, any record at a time."""
+"""Reads a split that is stored as TFRecords, ImageNet's or TFDS's, any record at a time."""
 
+import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kerasperf.data.images import files, record_file
+from kerasperf.data.images import files, labels, record_file
 from kerasperf.data.images.broken import BrokenImage
 from kerasperf.data.images.folders import class_name
+from kerasperf.data.images.labels import NAME_THE_COLUMNS, Unlabelled
+from kerasperf.data.images.record_file import IMAGENET, Keys
 from kerasperf.data.images.record_index import load_index
 from kerasperf.data.images.record_labels import NAME_KEYS, StoredLabels
 from kerasperf.data.images.remote import Fetcher
 from kerasperf.data.images.split import ImageSplit
+from kerasperf.data.tables import Hints
 from kerasperf.data.tf_data import tf
 from kerasperf.data.tolerance import MAX_BROKEN_SHARE
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.copies import cached_all
-from kerasperf.runtime.storage.paths import is_url, status
+from kerasperf.runtime.storage.paths import is_file, is_url, status
+from kerasperf.runtime.text_files import open_text
 
 _BOX_KEYS = [f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax")]
-_FEATURES = {
-    record_file.IMAGE_KEY: tf.io.FixedLenFeature([], tf.string),
-    **{key: tf.io.RaggedFeature(tf.float32) for key in _BOX_KEYS},
-}
+_BOXES = {key: tf.io.RaggedFeature(tf.float32) for key in _BOX_KEYS}
 
 
 def _record_at(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
@@ -33,6 +36,26 @@ def _record_at(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
     )
     records = tf.data.experimental.from_variant(records, tf.TensorSpec([], tf.string))
     return records.take(1).get_single_element()
+
+
+def _find_keys(paths: Sequence[str], hints: Hints) -> Keys:
+    """By the first record that is sound."""
+    for path in paths:
+        with contextlib.suppress(BrokenImage):
+            names = sorted(record_file.read_features(path, 0))
+            places = hints.require(names, path) if hints.columns else None
+            places = places or labels.find_columns(names, hints)
+            return Keys(*(names[place] for place in places)) if places else IMAGENET
+    return IMAGENET
+
+
+def _published_names(folder: str, keys: Keys) -> list[str]:
+    """The class names that TFDS keeps beside its shards."""
+    path = os.path.join(folder, f"{keys.label.replace('/', '-')}.labels.txt")
+    if not is_file(path):
+        return []
+    with open_text(path) as text:
+        return [name for name in map(labels.label_text, text.lines()) if name]
 
 
 class RecordSource:
@@ -45,11 +68,15 @@ class RecordSource:
         labels: The labels that its sound records hold.
     """
 
-    def __init__(self, where: str, paths: Sequence[str]) -> None:
-        self._where = where
+    format = "tfrecords"
+
+    def __init__(self, where: str, paths: Sequence[str], hints: Hints) -> None:
+        self.where = where
         self._paths = paths
         self._copies = cached_all(paths)
-        self._files, self._offsets, self._stored = load_index(paths, self._copies).T.copy()
+        self._keys = _find_keys(self._copies, hints)
+        rows = load_index(paths, self._copies, self._keys)
+        self._files, self._offsets, self._stored = rows.T.copy()
         self._sizes = np.array([status(path).st_size for path in paths])
         self._fetcher = None
         if any(map(is_url, self._copies)):
@@ -63,9 +90,17 @@ class RecordSource:
             self._broken.setdefault(index, "it could not be read when it was indexed")
         self.labels = StoredLabels(where, self._confirm_labels())
         self._check_files()
+        if names := _published_names(os.path.dirname(paths[0]), self._keys):
+            named = {label: {NAME_KEYS[-1]: name} for label, name in enumerate(names)}
+            self.labels = StoredLabels(where, {**self.labels.names, **named})
 
     def __len__(self) -> int:
         return len(self._offsets)
+
+    def names(self) -> list[str]:
+        """All that its classes are called, by name or by number."""
+        stored = self.labels.names
+        return [name for label in stored for name in (str(label), *stored[label].values())]
 
     def name(self, index: int) -> str:
         file = self._files[index]
@@ -75,7 +110,7 @@ class RecordSource:
     def read(self, index: int) -> bytes:
         if self._fetcher:
             self._fetcher.raise_if_failed()
-        return record_file.image_and_label(self._features(index))[0]
+        return record_file.image_and_label(self._features(index), self._keys)[0]
 
     def sizes(self) -> list[int]:
         return self._offsets.tolist()
@@ -88,15 +123,16 @@ class RecordSource:
 
     def fetch(self, location: Any) -> tuple[tf.Tensor, tf.Tensor]:
         serialized = location if self._fetcher else _record_at(*location)
-        example = tf.io.parse_single_example(serialized, _FEATURES)
+        image = {self._keys.image: tf.io.FixedLenFeature([], tf.string)}
+        example = tf.io.parse_single_example(serialized, {**image, **_BOXES})
         boxes = tf.stack([example[key] for key in _BOX_KEYS], axis=1)
-        return example[record_file.IMAGE_KEY], tf.clip_by_value(boxes[None], 0.0, 1.0)
+        return example[self._keys.image], tf.clip_by_value(boxes[None], 0.0, 1.0)
 
     def split(self, label_of: Mapping[int, int], classes: int) -> ImageSplit:
         """Labels the images by `label_of`, which maps the labels as they are stored."""
         stored, inverse = np.unique(self._stored, return_inverse=True)
-        labels = np.array([label_of.get(label, 0) for label in stored.tolist()])[inverse]
-        return ImageSplit(self._where, self, labels, classes, self._broken)
+        numbers = np.array([label_of.get(label, 0) for label in stored.tolist()])[inverse]
+        return ImageSplit(self.where, self, numbers, classes, self._broken)
 
     def _range_of(self, index: int) -> tuple[str, int, int]:
         file = self._files[index]
@@ -111,7 +147,7 @@ class RecordSource:
         """The features of a sound record; None, and a note of the cause, for a broken one."""
         try:
             features = self._features(index)
-            record_file.image_and_label(features)
+            record_file.image_and_label(features, self._keys)
         except BrokenImage as error:
             self._broken[index] = str(error)
             return None
@@ -120,9 +156,9 @@ class RecordSource:
     def _confirm_labels(self) -> dict[int, dict[str, str]]:
         """Reads one whole record a label, for its names, and so that no flipped bit is a class."""
         order = np.argsort(self._stored, kind="stable")
-        labels, starts = np.unique(self._stored[order], return_index=True)
+        stored, starts = np.unique(self._stored[order], return_index=True)
         confirmed = {}
-        for label, indices in zip(labels.tolist(), np.split(order, starts)[1:], strict=True):
+        for label, indices in zip(stored.tolist(), np.split(order, starts)[1:], strict=True):
             if label == record_file.NO_LABEL:
                 continue
             features = next(filter(None, map(self._check, indices)), None)
@@ -137,7 +173,7 @@ class RecordSource:
         for file in np.flatnonzero(sizes == 0).tolist():
             notice(f"{self._paths[file]} is empty.")
         if not len(self):
-            raise InputError(f"{self._where} hold no records.")
+            raise InputError(f"{self.where} hold no records.")
         if not self._broken:
             return
         is_last = np.diff(self._files, append=-1) != 0
@@ -145,11 +181,14 @@ class RecordSource:
         worst = max(self._broken, key=lambda index: spans[index])
         example = f"{self.name(worst)}: {self._broken[worst]}."
         if not self.labels.names:
-            raise InputError(f"{self._where} hold no record of an image and its label. {example}")
+            cure = f" {NAME_THE_COLUMNS}" if ", only: " in example else ""
+            raise Unlabelled(
+                f"{self.where} hold no record of an image and its label. {example}{cure}"
+            )
         lost = spans[list(self._broken)].sum()
         two_records = 2 * np.delete(spans, list(self._broken)).max()
         if lost > max(MAX_BROKEN_SHARE * sizes.sum(), two_records):
             raise InputError(
-                f"{self._where}: {lost / sizes.sum():.0%} of the bytes cannot be read, and the "
+                f"{self.where}: {lost / sizes.sum():.0%} of the bytes cannot be read, and the "
                 f"limit is {MAX_BROKEN_SHARE:.0%}. {example}"
             )

@@ -51,7 +51,7 @@ class ImageSplit:
         classes: int,
         broken: Mapping[int, str],
     ) -> None:
-        self._source = source
+        self._where, self._source = where, source
         self._classes = classes
         with tf.device("CPU"):
             self._labels = tf.constant(labels, tf.int32)
@@ -64,6 +64,14 @@ class ImageSplit:
 
     def __len__(self) -> int:
         return len(self._source)
+
+    def check_trainable(self) -> None:
+        """Raises `InputError` if there is one class, which any model would score 100% on."""
+        if np.ptp(self._labels.numpy()[self._planned]) == 0:
+            raise InputError(
+                f"{self._where}: all {len(self._planned):,} images have the same class, so there "
+                "is nothing to learn. Give each class a folder or a label of its own."
+            )
 
     def fingerprint(self) -> str:
         """A hash of every image's label and size in bytes, and of the content of a sample."""

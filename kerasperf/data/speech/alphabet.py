@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kerasperf.data.speech.text_files import lines_of, open_text
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.storage.paths import checked, is_url
+from kerasperf.runtime.text_files import open_text
 
 ENGLISH = " abcdefghijklmnopqrstuvwxyz'"
 MAX_CHARACTERS = 10_000
@@ -54,7 +54,7 @@ class Alphabet:
         self._replace = functools.cache(self._replacement)
 
     @classmethod
-    def parse(cls, value: str | os.PathLike[str] | None) -> "Alphabet":
+    def parse(cls, value: str | os.PathLike[str] | None, encoding: str | None = None) -> "Alphabet":
         """English for None, else the characters of the file of that name, or of `value` itself.
 
         A file has its characters on one line or on many, and a longer line that starts with "# "
@@ -70,8 +70,8 @@ class Alphabet:
             or not isinstance(value, str)
             or _LIKE_A_PATH.fullmatch(name)
         ):
-            with open_text(path, _MAX_FILE_BYTES) as (_, file):
-                lines = (line.rstrip("\n") for line in lines_of(file, path))
+            with open_text(path, encoding, max_bytes=_MAX_FILE_BYTES) as file:
+                lines = (line.rstrip("\n") for line in file.lines())
                 text = "".join(line for line in lines if not re.match(r"# +\S", line))
         else:
             name = f"`alphabet` ({name!r:.80}, which names no file)"

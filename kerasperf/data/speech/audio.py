@@ -1,11 +1,12 @@
 """Reads audio files, whatever their names, as one channel at one rate."""
 
 import contextlib
+import itertools
 import os
-import re
 import stat
+import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -16,18 +17,24 @@ from kerasperf.runtime.storage.paths import is_url, status
 MAX_SECONDS = 120
 MIN_RATE, MAX_RATE = 1_000, 768_000
 MAX_CHANNELS = 64
-SLACK_SECONDS = 0.1  # by which a stated length may be off: it is rounded, or an MP3's estimate
+SLACK_SECONDS = 0.1  # by which a stated length may be off: it is rounded, or counts padding
 
-# With one of these a file is meant as audio. The last are here to be named as unread.
+# With one of these a file is meant as audio, even a broken one.
 SUFFIXES = (
     *(".flac", ".wav", ".wave", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc"),
     *(".au", ".caf", ".sph", ".w64", ".rf64", ".m4a", ".aac", ".wma", ".webm", ".amr"),
 )
 
-_BLOCK_SAMPLES = 1 << 20
-# libsndfile reads what is left of a cut file, and tells of the loss in its log alone.
-_CUT = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_OPTIONS = {
+    # FFmpeg also reads playlists, which would have it open other files and hosts.
+    "format_whitelist": "wav,w64,flac,ogg,mp3,aiff,au,caf,nistsphere,mov,matroska,aac,asf,amr,voc,"
+    "ircam,wv,ape,shn,iff,avr,pvf,sds,wve",
+    "max_probe_packets": "1",  # or it searches each WAV for DTS, which takes ten times as long
+}
 _STREAMED_BYTES = 0x7F00_0000  # a program that writes to a pipe puts a size above this
+_OPUS_RATES = (8_000, 12_000, 16_000, 24_000, 48_000)
+_RUN_UP_SECONDS = 0.5  # that a decoder needs, after a seek, to give what it would have anyway
+_MOST_LOST = 0.05  # of an MP3, where the tags between joined files do not decode
 
 
 class BrokenAudio(Exception):
@@ -35,11 +42,18 @@ class BrokenAudio(Exception):
 
 
 class Span(NamedTuple):
-    """Samples of a file, at the file's own rate."""
+    """Samples of a file, at the file's own rate.
+
+    Attributes:
+        seeks: Whether the file's timestamps tell where a sample is. Those of joined files do not.
+        channel: The one to read, from 0; by default, their mean.
+    """
 
     start: int
     samples: int
     rate: int
+    seeks: bool = True
+    channel: int | None = None
 
     @property
     def seconds(self) -> float:
@@ -47,14 +61,34 @@ class Span(NamedTuple):
 
 
 def read_header(path: str) -> Span:
-    """The whole of a file, which is not decoded."""
-    with _opened(path) as file:
-        cut = _CUT.search(file.extra_info)
-        if cut and int(cut[2]) + 1 < int(cut[1]) < _STREAMED_BYTES:
-            raise BrokenAudio(f"it is cut short, with {cut[2]} of its {cut[1]} bytes of audio")
-        if not 0 <= file.frames < 2**48:
-            raise BrokenAudio("its header does not give its length; encode it again")
-        return Span(0, file.frames, file.samplerate)
+    """The whole of a file. It is decoded only if neither its header nor its packets tell that."""
+    with _opened(path) as (stream, file):
+        rate, stated = _own_rate(stream), _stated_seconds(stream)
+        size = os.fstat(file.fileno()).st_size
+        promised = round((stream.bit_rate or 0) * stated / 8)
+        if stream.codec_context.name.startswith("pcm_"):
+            _check_whole(file, promised, size)
+            if stated:
+                return Span(0, round(stated * rate), rate)
+        if stated and stream.container.format.name == "flac":
+            return Span(0, round(stated * rate), rate)
+        packets = _Packets(stream)
+        kind = stream.container.format.name.partition(",")[0]
+        # An MP3 with no Xing header, or two joined, states only a guess from its first bit rate.
+        is_exact = kind in ("mov", "matroska") or (kind == "mp3" and promised > 1.01 * size)
+        if is_exact and stated > packets.seconds + SLACK_SECONDS:
+            return Span(0, round(stated * rate), rate)  # `decode` says that it is cut short
+        if kind == "matroska":  # whose times are rounded to milliseconds
+            is_known = packets.seconds > MAX_SECONDS and packets.seeks
+        else:
+            is_known = abs(stated - packets.seconds) <= SLACK_SECONDS + packets.lead + packets.tail
+        if is_known:
+            # In an MP3 alone, the last packet's duration counts its padding.
+            seconds = stated if kind == "ogg" else packets.seconds - packets.tail * (kind == "mp3")
+            return Span(0, max(0, round((seconds - packets.lead) * rate)), rate, packets.seeks)
+    with _opened(path) as (stream, _):
+        seconds = sum(frame.samples / frame.sample_rate for frame in _frames(stream))
+    return Span(0, round(seconds * rate), rate, packets.seeks)
 
 
 def resampled_length(samples: Any, rate: Any, new_rate: Any) -> Any:
@@ -63,36 +97,27 @@ def resampled_length(samples: Any, rate: Any, new_rate: Any) -> Any:
 
 
 def decode(path: str, span: Span, rate: float) -> np.ndarray:
-    """The mean of the channels as float32, resampled to `rate`."""
-    signal = np.zeros(span.samples, np.float32)
-    with _opened(path) as file, np.errstate(all="ignore"):
-        if file.samplerate != span.rate:
+    """One channel as float32, resampled to `rate`."""
+    pieces, seconds = [], 0.0
+    with _opened(path) as (stream, _), np.errstate(all="ignore"):
+        if _own_rate(stream) != span.rate:
             raise BrokenAudio("it has changed since its header was checked")
-        if span.start:
-            file.seek(span.start)
-        done, weight = 0, np.float32(1 / file.channels)
-        while done < span.samples:
-            count = min(span.samples - done, _BLOCK_SAMPLES // file.channels)
-            block = file.read(count, "float32", always_2d=True)
-            if not len(block):
-                break
-            for channel in block.T:
-                signal[done : done + len(block)] += channel * weight
-            done += len(block)
-    if span.samples - done > SLACK_SECONDS * span.rate:
-        raise BrokenAudio(f"it is cut short, at {done / span.rate:.2f} of {span.seconds:.2f} s")
-    if rate != span.rate:
-        resampled = _library("soxr").resample(signal, span.rate, rate)
-        signal = np.zeros(resampled_length(span.samples, span.rate, rate), np.float32)
-        signal[: len(resampled)] = resampled[: len(signal)]
+        for own, blocks in itertools.groupby(_blocks(stream, span), lambda block: block[0]):
+            piece = np.concatenate([samples for _, samples in blocks])  # joined files may differ
+            seconds += len(piece) / own
+            pieces.append(piece if own == rate else _library("soxr").resample(piece, own, rate))
+    if span.seconds - seconds > SLACK_SECONDS:
+        raise BrokenAudio(f"it is cut short, at {seconds:.2f} of {span.seconds:.2f} s")
+    length = int(resampled_length(span.samples, span.rate, rate))
+    signal = np.concatenate([*pieces, np.zeros(0, np.float32)])[:length]
     if not np.isfinite(signal).all():
         raise BrokenAudio("it has samples that are not finite")
-    return signal
+    return np.pad(signal, (0, length - len(signal)))
 
 
 def require_libraries() -> None:
     """Raises `InputError` now, rather than in a pipeline's thread, if one is not installed."""
-    _library("soundfile")
+    _library("av")
     _library("soxr")
 
 
@@ -100,9 +125,115 @@ def _library(name: str) -> Any:
     return import_extra(name, "speech", "Reading audio")
 
 
+class _Packets:
+    """What a stream's packets tell without being decoded.
+
+    Attributes:
+        seconds: Their length.
+        lead, tail: The seconds of it that are the encoder's padding.
+        seeks: Whether their timestamps agree with that length.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        ticks, lead, tail, first, end = 0, 0, 0, None, 0
+        for packet in stream.container.demux(stream):
+            if not packet.size:
+                continue
+            duration = packet.duration or 0
+            ticks += duration - 2**32 * (duration >= 2**31)  # a short Ogg's last can be negative
+            first, end = packet.pts if first is None else first, (packet.pts or 0) + duration
+            if packet.has_sidedata("skip_samples"):
+                before, after = struct.unpack_from("<2I", packet.get_sidedata("skip_samples"))
+                lead, tail = lead + before, tail + after
+        self.seconds = float(ticks * stream.time_base)
+        self.lead, self.tail = lead / stream.rate, tail / stream.rate
+        self.seeks = abs((end - (first or 0) - ticks) * stream.time_base) <= SLACK_SECONDS / 10
+
+
+def _stated_seconds(stream: Any) -> float:
+    if stream.duration is not None:
+        return float(stream.duration * stream.time_base)
+    container = stream.container
+    return (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0.0
+
+
+def _own_rate(stream: Any) -> int:
+    """Opus always decodes at 48 kHz. Its header has the rate of what was encoded."""
+    head = stream.codec_context.extradata or b""
+    if not head.startswith(b"OpusHead"):
+        return stream.rate
+    encoded = int.from_bytes(head[12:16], "little") or stream.rate
+    return next((rate for rate in _OPUS_RATES if rate >= encoded), stream.rate)
+
+
+def _check_whole(file: BinaryIO, promised: int, size: int) -> None:
+    """For PCM. FFmpeg passes what is left of a cut WAV off as the whole."""
+    descriptor, place = file.fileno(), 12
+    while os.pread(descriptor, 4, 0) == b"RIFF" and place + 8 <= size:
+        name, length = struct.unpack("<4sI", os.pread(descriptor, 8, place))
+        if name == b"data":
+            promised, size = length, size - place - 8
+            break
+        place += 8 + length + length % 2
+    if size + 1 < promised < _STREAMED_BYTES:
+        raise BrokenAudio(f"it is cut short, with {size} of its {promised} bytes of audio")
+
+
+def _frames(stream: Any) -> Iterator[Any]:
+    damaged = _library("av").InvalidDataError
+    lost = 0
+    for packets, packet in enumerate(stream.container.demux(stream)):
+        try:
+            yield from packet.decode()
+        except damaged:
+            lost += 1
+            if stream.container.format.name != "mp3" or lost > 2 + _MOST_LOST * packets:
+                raise
+            samples = round((packet.duration or 0) * stream.time_base * stream.rate)
+            silence = np.zeros((1, max(1, samples)), np.float32)
+            frame = _library("av").AudioFrame.from_ndarray(silence, "flt", "mono")
+            frame.sample_rate, frame.pts = stream.rate, packet.pts
+            yield frame
+
+
+def _blocks(stream: Any, span: Span) -> Iterator[tuple[int, np.ndarray]]:
+    """The samples of `span`, a frame at a time, each with its rate."""
+    start, place = span.start / span.rate, 0.0
+    end, origin = start + span.seconds, stream.start_time or 0
+    if has_sought := span.seeks and start > 2 * _RUN_UP_SECONDS:
+        ticks = int((start - _RUN_UP_SECONDS) / stream.time_base)
+        stream.container.seek(origin + ticks, stream=stream)
+    for frame in _frames(stream):
+        own = frame.sample_rate
+        if has_sought and place < start - _RUN_UP_SECONDS / 2:
+            place = float(((frame.pts or 0) - origin) * stream.time_base)
+            if place > start:
+                raise BrokenAudio(f"it cannot be read from {start:.2f} s on; encode it again")
+        first, last = round((start - place) * own), round((end - place) * own)
+        if first < frame.samples and last > 0:
+            yield own, _one_channel(frame, span.channel)[max(first, 0) : last]
+        if last <= frame.samples:
+            return
+        place += frame.samples / own
+
+
+def _one_channel(frame: Any, channel: int | None) -> np.ndarray:
+    values = frame.to_ndarray()
+    if not frame.format.is_planar:
+        values = values.reshape(frame.samples, -1).T
+    if channel is not None:
+        if channel >= len(values):
+            raise BrokenAudio(f"it has {len(values)} channels, and number {channel + 1} is wanted")
+        values = values[channel : channel + 1]
+    full = 1 if values.dtype.kind == "f" else 2 ** (8 * values.dtype.itemsize - 1)
+    centred = values.astype(np.float32) - np.float32(full * (values.dtype.kind == "u"))
+    return np.asarray((centred * np.float32(1 / (full * len(values)))).sum(axis=0))
+
+
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[Any]:
-    soundfile = _library("soundfile")
+def _opened(path: str) -> Iterator[tuple[Any, BinaryIO]]:
+    """Yields the first audio stream, and its file."""
+    av = _library("av")
     try:
         found = status(path)
         if not stat.S_ISREG(found.st_mode):
@@ -116,15 +247,21 @@ def _opened(path: str) -> Iterator[Any]:
     except (OSError, ValueError) as error:
         raise BrokenAudio(f"it cannot be opened ({getattr(error, 'strerror', error)})") from None
     try:
-        # Given a name, soundfile would go by its suffix. It closes the descriptor, even on failure.
-        with soundfile.SoundFile(descriptor) as file:
-            if not MIN_RATE <= file.samplerate <= MAX_RATE:
+        # Given a name, FFmpeg would go by its suffix, or take it for a URL.
+        with (
+            open(descriptor, "rb") as file,
+            av.open(file, container_options=_OPTIONS, metadata_errors="ignore") as container,
+        ):
+            stream = next(iter(container.streams.audio), None)
+            if stream is None or stream.codec_context is None:
+                raise BrokenAudio("it cannot be read as audio (it has no sound in a known codec)")
+            if not MIN_RATE <= stream.rate <= MAX_RATE:
                 raise BrokenAudio(
-                    f"its rate is {file.samplerate:,} Hz, outside {MIN_RATE:,} to {MAX_RATE:,}"
+                    f"its rate is {stream.rate:,} Hz, outside {MIN_RATE:,} to {MAX_RATE:,}"
                 )
-            if file.channels > MAX_CHANNELS:
-                raise BrokenAudio(f"it has {file.channels} channels; the limit is {MAX_CHANNELS}")
-            yield file
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.removeprefix("Error : ").rstrip(".")
-        raise BrokenAudio(f"it cannot be read as audio ({cause})") from None
+            if stream.channels > MAX_CHANNELS:
+                raise BrokenAudio(f"it has {stream.channels} channels; the limit is {MAX_CHANNELS}")
+            stream.codec_context.thread_count = 1  # clips are decoded side by side already
+            yield stream, file
+    except (av.FFmpegError, OSError) as error:
+        raise BrokenAudio(f"it cannot be read as audio ({error.strerror})") from None

@@ -1,16 +1,28 @@
 """What a manifest says of one clip, under whichever names it uses."""
 
+import dataclasses
+import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from kerasperf.data.speech.audio import SLACK_SECONDS
+from kerasperf.data.tables import Hints, plain_name
+from kerasperf.data.walking import located
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.storage.paths import checked, is_url
 
 MAX_TRANSCRIPT_CHARACTERS = 10_000
 
+
+def _spellings(words: Sequence[str], units: Sequence[str]) -> tuple[str, ...]:
+    before = ("", "segment", "seg", "clip", "audio", "utterance", "utt", "time", "t")
+    return tuple(map("".join, itertools.product(before, words, ("", "time"), units)))
+
+
+_START, _END = ("start", "begin", "onset", "offset"), ("end", "stop")
+_SECONDS, _MILLI = ("", "s", "sec", "secs", "second", "seconds"), ("ms", "msec", "milliseconds")
 # Each field's names, the preferred first.
 _NAMES = {
     "path": (
@@ -19,16 +31,30 @@ _NAMES = {
     ),
     "text": ("transcript", "text", "transcription", "sentence"),
     "offset": ("offset",),
-    "duration": ("duration",),
+    "duration": _spellings(["duration"], _SECONDS),
+    "start": tuple(name for name in _spellings(_START, _SECONDS) if name != "offset"),
+    "end": _spellings(_END, _SECONDS),
+    "duration_ms": _spellings(["duration"], _MILLI),
+    "start_ms": _spellings(_START, _MILLI),
+    "end_ms": _spellings(_END, _MILLI),
+    "in_samples": _spellings(_START + _END, ("sample", "samples", "frame", "frames")),
     "files": ("files",),
     "speed": ("speed",),
 }
-_SPELLING = re.compile(r"[\W_]")
+TIMES = ("offset", "duration", "start", "end")  # in seconds
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
 
 
-class Entry(NamedTuple):
-    """A clip, and the line of `source` that lists it. `offset` and `duration` are in seconds."""
+@dataclasses.dataclass(slots=True)
+class Entry:
+    """A clip, and the line of `source` that lists it.
+
+    Attributes:
+        offset, duration: In seconds.
+        may_be_cut: Whether they may tell where in a longer recording the file was cut from.
+        channel: The one to read, from 0; by default, their mean.
+    """
 
     source: str
     line: int
@@ -36,25 +62,37 @@ class Entry(NamedTuple):
     text: str
     offset: float | None = None
     duration: float | None = None
+    may_be_cut: bool = False
+    channel: int | None = None
 
     @property
     def where(self) -> str:
         return f"{self.source}, line {self.line}"
 
 
-def find_fields(names: Iterable[str]) -> dict[str, list[int]]:
+def find_fields(names: Sequence[str], hints: Hints) -> dict[str, list[int]]:
     """For each field among `names`, whatever their case and spacing, the places of its name."""
-    plain = [_SPELLING.sub("", name).lower() for name in names]
-    best = {field: next((n for n in known if n in plain), None) for field, known in _NAMES.items()}
-    return {
+    plain = list(map(plain_name, names))
+    present = set(plain)
+    best = {
+        field: next((n for n in known if n in present), None) for field, known in _NAMES.items()
+    }
+    fields = {
         field: [place for place, other in enumerate(plain) if other == name]
         for field, name in best.items()
         if name
     }
+    if hints.columns:
+        fields = {field: at for field, at in fields.items() if field not in ("path", "text")}
+        for field, place in zip(("path", "text"), hints.places(names) or (), strict=False):
+            fields[field] = [place]
+    return fields
 
 
-def make_entry(source: str, line: int, values: Mapping[str, Any]) -> Entry:
-    """Checks the fields' values. A relative path starts at the folder of `source`."""
+def make_entry(
+    source: str, line: int, values: Mapping[str, Any], folder: str | None = None
+) -> Entry:
+    """Checks the fields' values. A relative path starts at `folder`, or at that of `source`."""
     where = f"{source}, line {line}"
     path, text = values.get("path"), values.get("text")
     if not isinstance(path, str) or not path.strip():
@@ -66,44 +104,61 @@ def make_entry(source: str, line: int, values: Mapping[str, Any]) -> Entry:
         raise InputError(
             f"{where}: the transcript has over {MAX_TRANSCRIPT_CHARACTERS:,} characters."
         )
-    offset = _seconds(values.get("offset"), "offset", where)
     try:
-        duration = _seconds(values.get("duration"), "duration", where)
-    except InputError:
-        if offset is not None:
-            raise
-        duration = None  # a whole file's header gives it
-    try:
-        path = _located(os.path.dirname(source), path)
+        path = located(os.path.dirname(source) if folder is None else folder, path)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    return Entry(source, line, path, text, offset, duration)
+    return Entry(source, line, path, text, *_times(values, where))
 
 
-def _located(folder: str, name: str) -> str:
-    name = name.strip()
-    if is_url(name):
-        return checked(name)
-    if is_url(folder) and not name.startswith(("/", "~/")):  # a store knows no `..`
-        scheme, _, path = os.path.join(folder, name.replace("\\", "/")).partition("://")
-        return f"{scheme}://{os.path.normpath(path)}"
-    path = os.path.join(folder, os.path.expanduser(name) if name.startswith("~/") else name)
-    if "\\" in name and not os.path.exists(path):
-        return os.path.join(folder, name.replace("\\", "/"))
-    return path
-
-
-def _seconds(value: Any, field: str, where: str) -> float | None:
-    text = "" if value is None else str(value).strip()
-    if not text:
-        return None
+def _times(values: Mapping[str, Any], where: str) -> tuple[float | None, float | None, bool]:
+    """An entry's `offset`, `duration` and `may_be_cut`."""
+    offset = seconds_in(values, "offset", where)
+    start = offset if offset is not None else seconds_in(values, "start", where)
     try:
-        seconds = float(text if _THOUSANDS_OR_DECIMALS.fullmatch(text) else text.replace(",", "."))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < 1e9:
+        duration = seconds_in(values, "duration", where)
+    except InputError:
+        if start is not None:
+            raise
+        duration = None  # a whole file's header gives it
+    if offset is not None and duration is not None:
+        return offset, duration, False
+    end = seconds_in(values, "end", where)
+    if end is None:
+        if start is None and str(values.get("in_samples") or "").strip():
+            raise InputError(
+                f"{where}: the clip's place is given in samples or frames. Give `start` and `end` "
+                "in seconds."
+            )
+        return start, duration, start is not None and offset is None
+    start = start or 0.0
+    if end <= start:
+        raise InputError(f"{where}: `end` is {end:g} s, which is not after `start`, {start:g} s.")
+    if duration and abs(end - start - duration) > SLACK_SECONDS:
         raise InputError(
-            f"{where}: `{field}` must be a number of seconds, written like 1234.5. "
-            f"Received: {value!r:.60}."
+            f"{where}: from `start` to `end` is {end - start:g}, but `duration` is {duration:g}. "
+            "All three must be the clip's, in seconds. Rename a column that is something else."
         )
-    return seconds
+    return start, end - start, offset is None
+
+
+def seconds_in(values: Mapping[str, Any], field: str, where: str) -> float | None:
+    """Reads 62.5, 62,5 and 01:02.5, or else the field's milliseconds."""
+    for name, unit in ((field, 1), (f"{field}_ms", 1000)):
+        if text := "" if (value := values.get(name)) is None else str(value).strip():
+            try:
+                if clock := _CLOCK.fullmatch(text):
+                    parts = [float(part.replace(",", ".")) for part in clock.groups("0")]
+                    seconds = 3600 * parts[0] + 60 * parts[1] + parts[2]
+                else:
+                    is_unclear = _THOUSANDS_OR_DECIMALS.fullmatch(text)
+                    seconds = float(text if is_unclear else text.replace(",", ".")) / unit
+            except ValueError:
+                seconds = math.nan
+            if not 0 <= seconds < 1e9:
+                raise InputError(
+                    f"{where}: `{name}` must be a number of {'milli' * (unit > 1)}seconds, written "
+                    f"like 1234.5. Received: {value!r:.60}."
+                )
+            return seconds
+    return None

@@ -5,10 +5,10 @@ import json
 
 from kerasperf.data.speech.alphabet import Alphabet
 from kerasperf.data.speech.features import Features
-from kerasperf.data.speech.text_files import open_text
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.files import written_whole
 from kerasperf.runtime.storage.paths import PathLike, checked, location
+from kerasperf.runtime.text_files import open_text
 
 FORMAT = 1
 _MAX_BYTES = 2**20
@@ -27,7 +27,7 @@ def save_settings(path: PathLike, features: Features, alphabet: Alphabet) -> Non
 
 def load_settings(path: PathLike) -> tuple[Features, Alphabet]:
     """Reads what `save_settings` wrote."""
-    with open_text(checked(path), _MAX_BYTES) as (_, file):
+    with open_text(checked(path), max_bytes=_MAX_BYTES) as file:
         text = file.read(_MAX_BYTES)
     try:
         settings = json.loads(text)

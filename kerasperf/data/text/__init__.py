@@ -1,4 +1,4 @@
-"""Parallel text: two files in, batches of token ids out."""
+"""Parallel text: two files or a table in, batches of token ids out."""
 
 from kerasperf.data.text.batches import TextBatches, synthetic_text
 from kerasperf.data.text.corpus import ParallelCorpus

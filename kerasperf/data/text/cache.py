@@ -10,34 +10,48 @@ import hashlib
 import json
 import os
 import shutil
-import stat
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from kerasperf.data.text.lines import STANDARD_INPUT
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.files import locked, remove_partials, written_whole
 from kerasperf.runtime.folders import user_cache
 from kerasperf.runtime.notices import notice
-from kerasperf.runtime.storage.paths import PathLike, checked, location, open_bytes, status
+from kerasperf.runtime.storage.paths import (
+    PathLike,
+    checked,
+    exists,
+    is_dir,
+    is_file,
+    location,
+    open_bytes,
+)
+from kerasperf.runtime.text_files import STANDARD_INPUT
 
 _FORMAT = 2
 _CHECK_BYTES = 4
 _ABANDONED_SECONDS = 3600
 
 
+def check_no_pipe(path: PathLike) -> None:
+    if path == STANDARD_INPUT or exists(checked(path)) and not _is_stored(checked(path)):
+        raise InputError(
+            f"{path} is not a file. Training text is read more than once, so a pipe will "
+            "not do; a compressed file can be given as it is."
+        )
+
+
+def _is_stored(path: str) -> bool:
+    return is_file(path) or is_dir(path)
+
+
 def file_digest(path: PathLike) -> str:
     """A hash of the file's bytes. Its size and time of change can stay when they do not."""
-    is_piped, path = path == STANDARD_INPUT, checked(path)
+    path = checked(path)
     try:
-        if is_piped or not stat.S_ISREG(status(path).st_mode):
-            raise InputError(
-                f"{path} is not a file. Training text is read more than once, so a pipe will "
-                "not do; a compressed file can be given as it is."
-            )
         with open_bytes(path) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:

@@ -5,13 +5,14 @@ import json
 import os
 import struct
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from kerasperf.data.tables import Hints
 from kerasperf.data.text import cache
-from kerasperf.data.text.lines import read_pairs
+from kerasperf.data.text.pairs import is_table, read_pairs
 from kerasperf.data.text.vocabulary import Vocabulary, normalise, sentencepiece
 from kerasperf.runtime.errors import InputError, check_count
 from kerasperf.runtime.notices import notice
@@ -26,7 +27,7 @@ _LENGTH = np.dtype("<u2")
 
 
 class ParallelCorpus:
-    """The sentence pairs of two text files, as token ids between BOS and EOS.
+    """The sentence pairs of two text files or of one table, as token ids between BOS and EOS.
 
     The ids are kept in a cache on disk, named after the files' content and the vocabulary.
     Memory holds only each pair's lengths and place. A pair with an empty or overlong side is
@@ -36,8 +37,11 @@ class ParallelCorpus:
         source_ids, target_ids = corpus[0]
 
     Args:
-        source: A text file with a sentence on each line.
-        target: Their translations, line for line.
+        source: A text file with a sentence on each line. Or pairs, in a TSV, CSV, JSON Lines or
+            Parquet file or in a folder of such shards.
+        target: Their translations, line for line. Not needed with pairs.
+        columns: The source's column and the target's, by name or by number from 1.
+        encoding: That of text with no byte-order mark; by default UTF-8.
         vocabulary: A `Vocabulary`, or the path of a SentencePiece model. By default one is
             learnt from both files.
         vocabulary_size: The most pieces to learn.
@@ -55,8 +59,10 @@ class ParallelCorpus:
     def __init__(
         self,
         source: PathLike,
-        target: PathLike,
+        target: PathLike | None = None,
         *,
+        columns: str | Sequence[str] | None = None,
+        encoding: str | None = None,
         vocabulary: Vocabulary | PathLike | None = None,
         vocabulary_size: int = 32768,
         max_length: int = 256,
@@ -72,7 +78,7 @@ class ParallelCorpus:
                 "`vocabulary` must be a `Vocabulary` or a path. "
                 f"Received: {type(vocabulary).__name__}."
             )
-        files = _Files(source, target)
+        files = _Files(source, target, Hints.of(encoding, columns))
         folder = cache.cache_folder(cache_dir)
         self.vocabulary = vocabulary or _learn_vocabulary(
             files, vocabulary_size, max_length, folder
@@ -97,7 +103,7 @@ class ParallelCorpus:
         if not kept:
             raise files.unusable(dropped)
         if self.empty or self.too_long:
-            notice(f"{source} and {target}: kept {kept} pairs; dropped {dropped}.")
+            notice(f"{files.name}: kept {kept} pairs; dropped {dropped}.")
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -111,7 +117,7 @@ class ParallelCorpus:
         return ids[:source_length], ids[source_length:]
 
     def _tokenise(self, files: "_Files", max_length: int) -> Iterator[bytes]:
-        notice(f"tokenising {files.source} and {files.target}.")
+        notice(f"tokenising {files.name}.")
         index = bytearray()
         kept = empty = too_long = 0
         for sentences in _chunks(files.pairs()):
@@ -132,27 +138,38 @@ class ParallelCorpus:
 
 
 class _Files:
-    """Two files, whose pairs are known to come from the content that `digests` names."""
+    """A corpus's files, whose pairs are known to come from the content that `digests` names."""
 
-    def __init__(self, source: PathLike, target: PathLike) -> None:
-        self.source, self.target = source, target
+    def __init__(self, source: PathLike, target: PathLike | None, hints: Hints) -> None:
+        self._source, self._hints = source, hints
+        self._target = None if is_table(source, target) else target
+        self.name = f"{source} and {target}" if self._target else str(source)
+        for path in filter(None, (source, self._target)):
+            cache.check_no_pipe(path)
         self.digests = self._hash()
 
     def _hash(self) -> list[str]:
-        return [cache.file_digest(self.source), cache.file_digest(self.target)]
+        """A table, or text in another encoding, has the digests of the two plain files it gives."""
+        if self._target and not self._hints.encoding:
+            return [cache.file_digest(self._source), cache.file_digest(self._target)]
+        digests = hashlib.sha256(), hashlib.sha256()
+        for pair in read_pairs(self._source, self._target, self._hints):
+            for digest, sentence in zip(digests, pair, strict=True):
+                digest.update(f"{sentence}\n".encode())
+        return [digest.hexdigest() for digest in digests]
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         has_text = False
-        for pair in read_pairs(self.source, self.target):
+        for pair in read_pairs(self._source, self._target, self._hints):
             has_text = has_text or all(pair)
             yield pair
         if self._hash() != self.digests:
-            raise InputError(f"{self.source} or {self.target} changed while it was being read.")
+            raise InputError(f"{self.name} changed while it was being read.")
         if not has_text:
-            raise InputError(f"{self.source} and {self.target} have no line with text in both.")
+            raise InputError(f"{self.name} gave no line with text in both.")
 
     def unusable(self, dropped: str) -> InputError:
-        return InputError(f"{self.source} and {self.target} have no usable pair: {dropped}.")
+        return InputError(f"{self.name} gave no usable pair: {dropped}.")
 
 
 def _dropped(empty: int, too_long: int, max_length: int) -> str:
@@ -179,7 +196,7 @@ def _learn_vocabulary(files: _Files, size: int, max_length: int, folder: Path) -
     check_count("vocabulary_size", size, 8)
 
     def learn() -> Iterator[bytes]:
-        notice(f"learning a vocabulary from {files.source} and {files.target}.")
+        notice(f"learning a vocabulary from {files.name}.")
         yield Vocabulary.train(_pairs_to_learn_from(files, max_length), size).model
 
     inputs = [files.digests, int(size), int(max_length), sentencepiece().__version__]

@@ -68,7 +68,7 @@ def test_a_class_only_in_validation_is_refused(tmp_path, write):
     [
         ([], "does not exist"),
         ([".DS_Store"], "is empty"),
-        (["cat/a.png", "dog/a.png"], "only cat/, dog/"),
+        (["cat/a.png", "dog/a.txt"], "only cat/, dog/"),
         (["train-1.png"], "only train-1.png"),
         (["train/a.png"], "train has images, but not in class folders"),
         (["train/cat/a.png", "val/a.png"], "val has images, but not in class folders"),

@@ -6,7 +6,8 @@ import pytest
 from audio_files import FORMS, write_corpus
 from hypothesis import given, strategies as st
 
-from kerasperf.data.speech import Alphabet, Recordings, manifest_json, text_files
+from kerasperf.data import json_items, tables
+from kerasperf.data.speech import Alphabet, Recordings
 from kerasperf.data.speech.manifests import read_manifest
 from kerasperf.runtime.errors import InputError
 
@@ -81,7 +82,7 @@ REFUSED = {
     CLEAN + "a" * 1_000_001: "line 4: it has over 1,000,000",
     (CLEAN + "c.wav,5,café\n").encode("cp1252"): "line 4: .* UTF-8",
     (LINES + '{"audio_filepath": "c", "text": "é"}').encode("cp1252"): "line 3: .* UTF-8",
-    b"PK\x03\x04\x14\x00\x06\x00": "line 1: .* not valid text",
+    b"PK\x03\x04\x14\x00\x06\x00": "is a zip archive",
     LINES + '{"audio_filepath": "c.w': "line 3: this is not valid JSON",
     LINES + "7\n": "line 3: expected a JSON object",
     LINES + '{"audio_filepath": "c.wav", "text": null}': "line 3: there is no text",
@@ -105,7 +106,7 @@ def test_what_is_no_manifest_is_refused(tmp_path):
     with pytest.raises(InputError, match="Cannot read .*absent.csv"):
         read_manifest(str(tmp_path / "absent.csv"))
     (tmp_path / "huge").touch()
-    os.truncate(tmp_path / "huge", text_files.MAX_FILE_BYTES + 1)
+    os.truncate(tmp_path / "huge", tables.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="over the limit of 2,048 MiB"):
         read_manifest(str(tmp_path / "huge"))
 
@@ -121,7 +122,8 @@ def test_a_chapter_is_found_in_any_case_and_alone(tmp_path):
     chapter.write_bytes(b"\xef\xbb\xbf\r\n19-198-0000\tIT'S  ONE\r\n")
     for path in (tmp_path, chapter):
         (entry,) = read_manifest(str(path))
-        assert entry[1:4] == (2, str(tmp_path / "19-198-0000.flac"), "IT'S ONE")
+        assert (entry.line, entry.text) == (2, "IT'S ONE")
+        assert entry.path == str(tmp_path / "19-198-0000.flac")
 
 
 def test_decimal_commas(tmp_path):
@@ -143,7 +145,7 @@ def test_any_written_table_is_read_back(tmp_path, texts, delimiter, quoting):
 
 @given(TEXTS, st.booleans(), st.integers(120, 200))
 def test_json_items_survive_the_edges_of_the_window(tmp_path, monkeypatch, texts, array, window):
-    monkeypatch.setattr(manifest_json, "MAX_LINE_CHARACTERS", window)
+    monkeypatch.setattr(json_items, "MAX_LINE_CHARACTERS", window)
     items = [json.dumps({"audio_filepath": "a.wav", "text": text}) for text in texts]
     found = read(tmp_path, "[" + ",\n".join(items) + "]" if array else "\n".join(items))
     assert [(entry.line, entry.text) for entry in found] == list(enumerate(texts, 1))

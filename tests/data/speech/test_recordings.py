@@ -8,7 +8,7 @@ import pytest
 import soundfile
 from audio_files import write_corpus
 
-from kerasperf.data.speech import Recordings, audio
+from kerasperf.data.speech import Recordings
 from kerasperf.runtime.errors import InputError
 
 
@@ -123,21 +123,13 @@ def test_offsets_select_parts_of_a_file(tmp_path, capsys):
             listed(tmp_path, {**long, **beyond})
 
 
-def test_reading_in_blocks_changes_nothing(tmp_path, monkeypatch):
-    soundfile.write(tmp_path / "a.wav", np.stack([tone(8000), tone(8000, 90)], 1), 8000)
-    clips = listed(tmp_path, "a.wav")
-    whole = clips.signal(0, 16000)
-    monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 777)
-    np.testing.assert_array_equal(clips.signal(0, 16000), whole)
-
-
 def test_the_digest_follows_the_data_and_not_its_folder(tmp_path):
     texts = {"a": ["one", "two"], "b": ["one", "two"], "c": ["one", "six"]}
     a, b, c = (Recordings(write_corpus(tmp_path / n, t)).digest for n, t in texts.items())
     assert a == b != c
 
 
-@pytest.mark.parametrize("module", ["soundfile", "soxr"])
+@pytest.mark.parametrize("module", ["av", "soxr"])
 def test_a_missing_library_gives_the_install_command(tmp_path, monkeypatch, module):
     manifest = write_corpus(tmp_path, ["one"])
     monkeypatch.setitem(sys.modules, module, None)

@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, strategies as st
 
 from kerasperf import InputError
-from kerasperf.data.text import lines
-from kerasperf.data.text.lines import read_lines, read_pairs
+from kerasperf.data.text.lines import read_lines
+from kerasperf.data.text.pairs import read_pairs
+from kerasperf.runtime import text_files
 
 SEPARATORS = "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 WORD = st.text(st.characters(categories=["L", "N", "P", "So"]), min_size=1, max_size=9)
@@ -35,7 +36,7 @@ def saved(tmp_path, data, name="text"):
 def test_every_way_of_saving_gives_the_clean_lines(
     tmp_path, monkeypatch, words, separator, newline, last_newline, encoding, compress, block
 ):
-    monkeypatch.setattr(lines, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(text_files, "_HEAD_BYTES", block)
     words = [*words, ["end"]]
     text = "\ufeff" + newline.join(map(separator.join, words)) + newline * last_newline
     path = saved(tmp_path, compress(text.encode(encoding)))
@@ -52,9 +53,30 @@ def test_any_bytes_give_lines_or_an_error_that_names_the_file(tmp_path, data, st
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("expected", [["one two", "three"], ["собака бежит", "кот спит"]])
-def test_utf16_is_recognised_without_a_mark(tmp_path, encoding, expected):
-    assert list(read_lines(saved(tmp_path, "\n".join(expected).encode(encoding)))) == expected
+def test_utf16_without_a_mark_is_told_by_a_latin_start_or_else_named(tmp_path, encoding):
+    latin, cyrillic = ["one two", "три"], ["собака бежит", "кот спит"]
+    assert list(read_lines(saved(tmp_path, "\n".join(latin).encode(encoding)))) == latin
+    path = saved(tmp_path, "\n".join(cyrillic).encode(encoding))
+    with pytest.raises(InputError, match="line 1: .*--encoding=utf-16"):
+        list(read_lines(path))
+    assert list(read_lines(path, encoding)) == cyrillic
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "cp850"])
+def test_a_named_encoding_is_for_files_with_no_mark(tmp_path, encoding):
+    for actual in (encoding, "utf-8-sig", "utf-16"):
+        path = saved(tmp_path, gzip.compress("Bär\ncafé\n".encode(actual)))
+        assert list(read_lines(path, encoding)) == ["Bär", "café"]
+
+
+@pytest.mark.parametrize("name", ["utf-9", "rot13", "zlib"])
+def test_what_is_no_encoding_of_text_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match=f"`encoding` must name one.*{name}"):
+        list(read_lines(saved(tmp_path, b"one"), name))
+
+
+def test_a_replacement_character_is_text(tmp_path):
+    assert list(read_lines(saved(tmp_path, "caf\ufffd".encode()))) == ["caf\ufffd"]
 
 
 def test_a_stray_zero_byte_reads_as_a_space(tmp_path):
@@ -92,7 +114,7 @@ def test_a_missing_file_and_a_folder_are_refused(tmp_path):
 
 
 def test_an_overlong_line_is_refused_without_reading_it_all(monkeypatch, tmp_path):
-    limit = lines.MAX_LINE_CHARACTERS
+    limit = text_files.MAX_LINE_CHARACTERS
     assert len(next(read_lines(saved(tmp_path, b"a" * limit + b"\n")))) == limit
     piped = io.BytesIO(b"short\n" + b"a" * 10 * limit)
     monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(buffer=piped))
@@ -141,8 +163,10 @@ def test_blank_lines_never_hide_a_lost_line(tmp_path, capsys, text, count, blank
             list(read_pairs(*paths))
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("text", ["Привет", "Привет мир", "مرحبا", "สวัสดี", "नमस्ते", "నమస్తే"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    "text", ["उस घर में\nनमस्ते\n", "Привет", "Привет мир", "مرحبا", "สวัสดี", "नमस्ते", "నమస్తే"]
+)
 def test_wide_text_that_passes_for_utf8_is_refused(tmp_path, text, encoding):
     with pytest.raises(InputError, match="/text, line 1: .*control character.* as UTF-8"):
         list(read_lines(saved(tmp_path, text.encode(encoding))))

@@ -1,0 +1,166 @@
+"""Reads sentence pairs: from two files line for line, or from the columns of one table."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from kerasperf.data import json_items, shards, splits, tables
+from kerasperf.data.parquet import is_parquet, open_parquet
+from kerasperf.data.tables import Hints, listed
+from kerasperf.data.text.lines import cleaned, paired_lines
+from kerasperf.data.text.pair_columns import find_columns, find_keys
+from kerasperf.data.walking import is_folder, visible_entries
+from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.notices import notice
+from kerasperf.runtime.storage.paths import PathLike, absolute, checked, is_dir, is_file
+from kerasperf.runtime.text_files import Text, open_text
+
+Pair = tuple[str, str]
+
+_TABLE_NAME = re.compile(r"(?i).*\.(parquet|(tsv|csv|jsonl|ndjson)(\.(gz|bz2|xz))?)")
+_CELL = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'
+_QUOTED_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n?")
+_ROWS_AT_ONCE = 1024
+
+
+def is_table(source: PathLike, target: PathLike | None) -> bool:
+    """Whether `source` holds both sides."""
+    if target is None or absolute(source) == absolute(target):
+        return True
+    try:
+        return os.path.samefile(checked(source), checked(target))
+    except OSError:
+        return False
+
+
+def read_pairs(
+    source: PathLike,
+    target: PathLike | None = None,
+    hints: Hints | None = None,
+    held_out: bool = False,
+) -> Iterator[Pair]:
+    """Yields each source sentence with its translation.
+
+    Args:
+        source: A file of sentences; or a table of pairs, or a folder of its shards.
+        target: Their translations. For a table, None or the same path.
+        hints: The encoding, and a table's columns.
+        held_out: Of a folder with several splits, read the one to score on.
+
+    Raises:
+        InputError: A file is malformed, or its columns cannot be told; or, after the last pair,
+            both sides have proved to be the same text.
+    """
+    hints = hints or Hints()
+    if target is None or is_table(source, target):
+        files = _table_files(checked(source), held_out)
+        pairs: Iterable[Pair] = (pair for path in files for pair in _read_table(path, hints))
+    else:
+        pairs = paired_lines(source, target, hints.encoding)
+    has_text = differs = False
+    for pair in pairs:
+        has_text, differs = has_text or bool(pair[0]), differs or pair[0] != pair[1]
+        yield pair
+    if has_text and not differs:
+        raise InputError(
+            f"{source} and {target or source} give the same text for both sides, so a model would "
+            "learn to copy. For a file of pairs, give it as the source and leave the target out."
+        )
+
+
+def _table_files(path: str, held_out: bool) -> list[str]:
+    if not is_dir(path):
+        shards.mention_if_part(path)
+        return [path]
+    entries = (entry for entry in visible_entries(path) if not is_folder(entry))
+    named = (entry for entry in entries if _TABLE_NAME.fullmatch(shards.original_name(entry.name)))
+    split_of = {entry.path: splits.split_of(entry.name) for entry in named}
+    split = splits.chosen(set(split_of.values()), held_out)
+    if not (files := [file for file, own in split_of.items() if own == split]):
+        wanted = "validation or test" if held_out else "train"
+        raise InputError(f"{path} holds no {wanted} pairs in Parquet, TSV, CSV or JSON Lines.")
+    if len({os.path.splitext(shards.original_name(file))[1] for file in files}) > 1:
+        raise InputError(f"{path} holds pairs in several forms. Give one of {listed(files)}.")
+    if len(files) < len(split_of):
+        notice(f"{path} has several splits. It is read from {os.path.basename(files[0])} on.")
+    return shards.whole_set(files)
+
+
+def _read_table(path: str, hints: Hints) -> Iterator[Pair]:
+    if is_parquet(path):
+        with open_parquet(path) as file:
+            rows = enumerate(file.rows(list(file.types), _ROWS_AT_ONCE), 1)
+            yield from _from_objects(rows, path, "row", hints)
+        return
+    with open_text(path, hints.encoding) as text:
+        if json_items.is_json(text):
+            yield from _from_objects(json_items.read_objects(text), path, "line", hints)
+        elif text.head.strip():
+            yield from _from_rows(text, hints)
+
+
+def _from_objects(
+    items: Iterable[tuple[int, Mapping[str, Any]]], path: str, unit: str, hints: Hints
+) -> Iterator[Pair]:
+    keys: list[str] = []
+    for number, item in items:
+        where, flat = f"{path}, {unit} {number}", _flattened(item)
+        keys = keys or find_keys(list(flat), hints, where)
+        for key in keys:
+            if key not in flat or not isinstance(flat[key], str | None):
+                found = f"Found: {flat[key]!r:.60}." if key in flat else f"It has {listed(flat)}."
+                raise InputError(f"{where}: there is no text for {key!r}. {found}")
+        yield _sentence(flat[keys[0]] or "", where), _sentence(flat[keys[1]] or "", where)
+
+
+def _flattened(item: Mapping[str, Any]) -> dict[str, Any]:
+    """Brings up the keys of {"translation": {"de": ..., "en": ...}}."""
+    flat = {key: value for key, value in item.items() if not isinstance(value, dict)}
+    for key, inner in item.items():
+        if isinstance(inner, dict):
+            flat |= {f"{key}.{name}" if name in flat else name: inner[name] for name in inner}
+    return flat
+
+
+def _from_rows(text: Text, hints: Hints) -> Iterator[Pair]:
+    header, places = find_columns(text, hints)
+    width = max(place + 1 for place, cell in enumerate(header.cells) if cell.strip())
+    width = max(width, max(places) + 1)
+    quotes = header.delimiter != "\t" or _is_quoted(text.name, hints)
+    is_first_row = header.line == 0
+    for line, row in tables.read_rows(text, header, width, quotes=quotes, strict=True):
+        where = f"{text.name}, line {line}"
+        if row == header.cells and not is_first_row:  # joined files repeat their header
+            continue
+        if len(row) <= max(places):
+            raise InputError(
+                f"{where}: the row has {len(row)} of {width} cells. A pair stands on one line, "
+                f"with {header.delimiter!r} between its sides."
+            )
+        yield _sentence(row[places[0]], where), _sentence(row[places[1]], where)
+
+
+def _is_quoted(path: str, hints: Hints) -> bool:
+    """Whether a TSV's quotes are a CSV writer's, which puts none inside a cell but doubled ones."""
+    has_quotes, is_sure, all_quoted = False, False, True
+    if not is_file(path):  # a pipe cannot be read twice
+        return False
+    with open_text(path, hints.encoding) as text:
+        for line in text.lines():
+            all_quoted = all_quoted and (line.startswith('"') or not line.strip())
+            if '"' in line:
+                if not _QUOTED_ROW.fullmatch(line):
+                    return False
+                has_quotes, is_sure = True, is_sure or '""' in line
+    if has_quotes and not (is_sure or all_quoted):
+        notice(f"{path} has quotes around some cells. They are kept, as part of the sentences.")
+    return has_quotes and (is_sure or all_quoted)
+
+
+def _sentence(cell: str, where: str) -> str:
+    if cell.isprintable():
+        return cell.strip()
+    if re.search("[\ud800-\udfff]", cell):
+        raise InputError(f"{where}: the text has half of a surrogate pair, which is no character.")
+    return cleaned(cell.replace("\n", " ").replace("\ufeff", ""), where)
