@@ -20,6 +20,7 @@ _TABLE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl|(txt))(\.(gz|bz2|xz))?")
 _SPLIT_NAMES = ("split", "set", "subset", "dataset", "partition", "usage", "isvalid")
 _IS_VALID = {"true": "val", "1": "val", "false": splits.TRAIN, "0": splits.TRAIN}  # fastai's
 _NAMES_AN_IMAGE = re.compile(rf"(?i)({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b")
+_NO_VALUE = re.compile(r"NaN|nan|NULL|null|n/a|#?N/A|#[A-Z/0]+[!?]")  # as programs write that
 
 _Row = tuple[int, object, object, str | None]  # its line, file, label and split
 
@@ -48,10 +49,11 @@ def read_table(path: str, hints: Hints, split: str | None) -> dict[str, ListedIm
                 raise InputError(f"{path}, line {line}: no image file is named.")
             if isinstance(label, list | dict):
                 raise InputError(f"{path}, line {line}: expected one label. Found: {label!r:.60}.")
-            label, is_told = sys.intern(label_text(label)), bool(own or split)
+            label, is_told = label_text(label), bool(own or split)
+            label = "" if _NO_VALUE.fullmatch(label) else sys.intern(label)
             own = own or split or _split_of_folder(name, label) or splits.TRAIN
             names, texts, lines = rows.setdefault(own, ([], [], array.array("I")))
-            names.append(name)
+            names.append(name.removesuffix(".0") if name[:-2].isdecimal() else name)
             texts.append(label)
             lines.append(line)
     if not rows:

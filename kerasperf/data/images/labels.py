@@ -19,7 +19,8 @@ LABEL_NAMES = (
 )
 NAME_THE_COLUMNS = "Name the image's column and the label's with --columns=IMAGE,LABEL."
 
-_WHOLE = re.compile(r"(-?\d+)\.0+")  # as pandas writes whole numbers beside a missing one
+# Whole numbers as pandas and spreadsheets may write them.
+_WHOLE = re.compile(r"-?\d{1,15}\.0+|\d(\.\d+)?[eE]\+0\d")
 
 
 class Unlabelled(InputError):
@@ -42,7 +43,10 @@ def place_of(names: Sequence[str], known: Sequence[str]) -> int | None:
 def label_text(value: object) -> str:
     """A label as a class's name. It is empty if there is none."""
     text = "" if value is None else unicodedata.normalize("NFC", str(value).strip())
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    if text.isdecimal():
+        return unicodedata.normalize("NFKC", text)
+    is_whole = _WHOLE.fullmatch(text) and float(text).is_integer()
+    return str(int(float(text))) if is_whole else text
 
 
 def in_order(labels: Iterable[str]) -> list[str]:

@@ -18,6 +18,7 @@ from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import PathLike, checked, exists, is_dir
 
 _MOST_LEVELS = 5  # TFDS has a name, a configuration and a version
+_TFDS_DOWNLOADS = "downloads"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +89,8 @@ def find_splits(root: str, hints: Hints, known: Collection[str] | None = None) -
         if stored := _splits_in(folder, known):
             folder.mention_unused()
             return stored
-        if len(inner := [entry.path for entry in folder.entries if is_folder(entry)]) != 1:
+        inner = [e.path for e in folder.entries if is_folder(e) and e.name != _TFDS_DOWNLOADS]
+        if len(inner) != 1:
             break
         path = inner[0]
     for reason in (reason for folder in folders for reason in folder.reasons):

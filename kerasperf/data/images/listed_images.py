@@ -75,6 +75,12 @@ class ListedImages:
                 labels.check_known([label], class_names, self._line(row), owner)
         causes = enumerate(map(files.why_broken, self.paths))
         broken = {row: f"{cause} ({self._line(row)})" for row, cause in causes if cause}
+        sound = {label for row, label in enumerate(self.labels) if row not in broken}
+        for row in (row for row in broken if self.labels[row] not in sound):  # such as a total
+            raise InputError(
+                f"{self.paths[row]}: {broken[row]}. No other image has its label, "
+                f"{self.labels[row]!r:.80}. Repair the file or remove the row."
+            )
         numbers = np.array([label_of[label] for label in self.labels])
         return ImageSplit(
             self.where, files.FileSource(self.paths), numbers, len(class_names), broken

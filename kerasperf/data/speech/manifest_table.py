@@ -62,6 +62,8 @@ def _rows_without_header(text: Text, hints: Hints) -> Iterator[tuple[int, dict[s
     """LJSpeech has a name, the text as printed, and the text with its numbers spelled out."""
     head = text.head.lstrip()
     cells = re.split("[\r\n]", head, maxsplit=1)[0].split("|")
+    cells = cells[:3] if not "".join(cells[3:]).strip() else cells
+    quotes = cells[0].startswith('"')  # as published, a quote is a plain character
     if not (hints.places(cells) if hints.columns else 2 <= len(cells) <= 3):
         next(text.lines(), None)  # if that is no text, it is the cause
         wanted = " and ".join(hints.columns or ("`wav_filename`", "`transcript`"))
@@ -74,7 +76,7 @@ def _rows_without_header(text: Text, hints: Hints) -> Iterator[tuple[int, dict[s
     name, spoken = hints.places(cells) or (0, len(cells) - 1)
     if not hints.columns and spoken == 2 and set(cells[1].split()).isdisjoint(cells[2].split()):
         notice(f"{text.name}: the text is read from column 3. For column 2, give --columns=1,2.")
-    for line, row in tables.read_rows(text, Header(0, "|", cells), len(cells), quotes=False):
+    for line, row in tables.read_rows(text, Header(0, "|", cells), len(cells), quotes=quotes):
         texts = [row[at] for at in (spoken, *([] if hints.columns else [1])) if at < len(row)]
         values = {"text": next(filter(str.strip, texts), "")} if texts else {}
         yield line, {"path": row[name] if name < len(row) else "", **values}

@@ -195,6 +195,8 @@ def test_a_table_given_alone_with_its_columns_and_encoding(clean, tmp_path, monk
         ("train", "images/t00.jpg,dog", "line 14: .* 'dog', but 'cat' on line 13"),
         ("train", "images/v00.jpg,cat", r"training \(.*line 14\) and for scoring \(.*line 7"),
         ("train", "images/new.jpg,", "line 14: there is no label"),
+        ("train", "images/new.jpg,#N/A", "line 14: there is no label"),
+        ("train", "Total,12", r"Total: .*line 14\). No other image has its label"),
         ("train", ",cat", "line 14: no image file"),
         ("train", "images/new.jpg,cat,dog", "line 14: the row has 3 cells"),
         ("train", 'a.jpg,"cat\nb.jpg,dog', "line 14: a quote is left open"),
@@ -226,7 +228,9 @@ def test_names_that_fit_two_folders_are_refused(clean, tmp_path):
 
 def test_numbers_as_labels_keep_their_order_and_a_repeated_row_counts_once(clean, tmp_path):
     images = sorted(clean.glob("train/*/*"))
-    rows = [f"{path},{number}.0" for number, path in enumerate(images)]
+    rows = [
+        f"{path},{number:{'.1E' if number % 2 else '.1f'}}" for number, path in enumerate(images)
+    ]
     (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows, rows[0]]))
     data = open_images(tmp_path)
     assert (data.class_names, len(data.train)) == ([str(n) for n in range(12)], 12)

@@ -8,7 +8,7 @@ import lzma
 import numpy as np
 import pytest
 import soundfile
-from audio_files import write_clip, write_corpus
+from audio_files import spoken, write_clip, write_corpus
 
 from kerasperf import InputError
 from kerasperf.data import tables
@@ -35,10 +35,10 @@ def texts_of(clips):
 
 def test_common_voice(tmp_path, plain, capsys):
     folder = tmp_path / "cv-corpus-17.0/en"
+    (folder / "clips").mkdir(parents=True)
     rows = []
     for number, text in enumerate(TEXTS):
-        soundfile.write(write_clip(folder / f"clips/{number}.wav", text).with_suffix(".mp3"),
-                        soundfile.read(folder / f"clips/{number}.wav")[0], 8000)  # fmt: skip
+        soundfile.write(folder / f"clips/{number}.mp3", spoken(text), 8000)
         rows.append(f"abc\t{number}.mp3\tf00\t{text}\t\t2\t0\t\t\t\t\ten\t")
     header = "client_id path sentence_id sentence sentence_domain up_votes down_votes age gender"
     header = f"{header} accents variant locale segment".replace(" ", "\t")
@@ -53,7 +53,7 @@ def test_common_voice(tmp_path, plain, capsys):
         Recordings(folder)
 
 
-@pytest.mark.parametrize("row", ["LJ-{0}|In 1850|{1}", "LJ-{0}|{1}", "wavs/LJ-{0}.wav|{1}|"])
+@pytest.mark.parametrize("row", ["LJ-{0}|In 1850|{1}", "LJ-{0}|{1}", "wavs/LJ-{0}.wav|{1}||"])
 def test_ljspeech(tmp_path, plain, row):
     for number, text in enumerate(TEXTS):
         write_clip(tmp_path / f"LJSpeech-1.1/wavs/LJ-{number}.wav", text)
