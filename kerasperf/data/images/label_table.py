@@ -60,8 +60,9 @@ def read_table(path: str, hints: Hints, split: str | None) -> dict[str, ListedIm
         raise Unlabelled(f"{path} lists no images.")
     if not any(any(texts) for _, texts, _ in rows.values()):
         raise Unlabelled(f"{path}: its labels are all empty.")
-    if len(rows) == 1 and not is_told and os.path.isabs(name):  # as in /home/me/dev/images/a.jpg
-        rows = {splits.TRAIN: rows[own]}
+    names = next(iter(rows.values()))[0]
+    if len(rows) == 1 and not is_told and os.path.isabs(names[0]):  # such as /srv/dev/images/a.jpg
+        rows = {splits.TRAIN: rows.popitem()[1]}
     return {own: ListedImages(path, own, *columns) for own, columns in rows.items()}
 
 

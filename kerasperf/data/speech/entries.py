@@ -145,7 +145,10 @@ def _times(values: Mapping[str, Any], where: str) -> tuple[float | None, float |
 def seconds_in(values: Mapping[str, Any], field: str, where: str) -> float | None:
     """Reads 62.5, 62,5 and 01:02.5, or else the field's milliseconds."""
     for name, unit in ((field, 1), (f"{field}_ms", 1000)):
-        if text := "" if (value := values.get(name)) is None else str(value).strip():
+        value = values.get(name)
+        if isinstance(value, list | dict) and field != "offset":  # such as each word's `starts`
+            continue
+        if text := "" if value is None else str(value).strip():
             try:
                 if clock := _CLOCK.fullmatch(text):
                     parts = [float(part.replace(",", ".")) for part in clock.groups("0")]

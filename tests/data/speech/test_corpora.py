@@ -156,6 +156,8 @@ def test_start_and_end_select_what_offset_and_duration_do(tmp_path, header, rows
     np.testing.assert_array_equal(clips.signal(1, 8000), RAMP[10000:])
     item = {"audio_filepath": "talk.flac", "text": "a", "start": 1.25, "end": 2}
     assert Recordings(write_lines(tmp_path / "m.json", [json.dumps(item)])).seconds == [0.75]
+    item = {"audio_filepath": "talk.flac", "text": "a b", "starts": [0, 1], "ends": [1, 2]}
+    assert Recordings(write_lines(tmp_path / "m.json", [json.dumps(item)])).seconds == [3]
 
 
 @pytest.mark.parametrize(
