@@ -31,6 +31,7 @@ from kerasperf.runtime.memory import peak_host_bytes
 
 EXAMPLES = flags.DEFINE_integer("examples", 5000, "The smaller size.", lower_bound=1000)
 SCRATCH = flags.DEFINE_string("scratch", None, "Keeps the data.", required=True)
+ONLY = flags.DEFINE_list("readers", None, "Some of the table's rows; by default all.")
 
 PER_SHARD, CLASSES, PAIRS_AN_EXAMPLE = 1000, 10, 4
 
@@ -122,7 +123,7 @@ def main(_: Sequence[str]) -> None:
         if not (root / "pieces").exists():
             forked(write, root, count)
     table = Table("reader", *(f"peak at {count:,}, MiB" for count in counts), "growth, MiB")
-    for name in READERS:
+    for name in ONLY.value or READERS:
         small, large = (forked(peak_mib, name, root) for root in roots)
         table.add_row(name, *(f"{figure:.1f}" for figure in (small, large, large - small)))
     Console().print(table)

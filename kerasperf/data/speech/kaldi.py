@@ -36,6 +36,15 @@ class _Line(NamedTuple):
     number: int
     value: str
 
+    def packed(self) -> str:
+        """One string takes half the memory, and there is one for each clip."""
+        return f"{self.number} {self.value}"
+
+    @classmethod
+    def of(cls, packed: str) -> "_Line":
+        number, _, value = packed.partition(" ")
+        return cls(int(number), value)
+
 
 def read_kaldi(folder: str, encoding: str | None) -> Iterator[Entry]:
     """Yields a clip for each line of `text`."""
@@ -52,7 +61,7 @@ def read_kaldi(folder: str, encoding: str | None) -> Iterator[Entry]:
             values["end"] = end
             if recording not in recordings:
                 raise InputError(f"{where}: {scp} has no recording {recording!r:.80}.")
-            listed = recordings[recording]
+            listed = _Line.of(recordings[recording])
         values["path"], own = _file_in(listed.value, f"{scp}, line {listed.number}")
         if base is None and not (os.path.isabs(values["path"]) or is_url(values["path"])):
             base = _recipe_folder(folder, values["path"])
@@ -73,20 +82,22 @@ def _lines(path: str, encoding: str | None) -> Iterator[tuple[str, _Line]]:
                 yield parts[0], _Line(number, "".join(parts[1:]))
 
 
-def _read(path: str, encoding: str | None) -> dict[str, _Line]:
-    found: dict[str, _Line] = {}
+def _read(path: str, encoding: str | None) -> dict[str, str]:
+    found: dict[str, str] = {}
     for name, line in _lines(path, encoding):
-        if (first := found.setdefault(name, line)) is not line:
+        if name in found:
+            first = _Line.of(found[name]).number
             raise InputError(
-                f"{path}, line {line.number}: {name!r:.80} is on line {first.number} already."
+                f"{path}, line {line.number}: {name!r:.80} is on line {first} already."
             )
+        found[name] = line.packed()
     return found
 
 
-def _take(lines: dict[str, _Line], name: str, where: str, path: str) -> _Line:
+def _take(lines: dict[str, str], name: str, where: str, path: str) -> _Line:
     if name not in lines:
         raise InputError(f"{where}: {name!r:.80} is not in {path}, or comes here a second time.")
-    return lines.pop(name)
+    return _Line.of(lines.pop(name))
 
 
 def _segment(value: str, where: str) -> tuple[str, str, str, int | None]:
