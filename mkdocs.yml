@@ -26,6 +26,7 @@ nav:
       - translation.md
       - speech.md
       - speech-data.md
+      - serving.md
       - cloud-storage.md
   - Use many workers:
       - many-workers.md

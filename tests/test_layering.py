@@ -14,6 +14,7 @@ ROWS = [
     ["tuning"],
     ["runs"],
     ["tasks"],
+    ["exports"],
     ["training"],
     ["callbacks"],
     ["optimizers"],

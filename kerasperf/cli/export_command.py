@@ -1,15 +1,15 @@
 """`kerasperf export`."""
 
+import dataclasses
 import os
 
 from kerasperf.backend import choice
 from kerasperf.cli import commands
 from kerasperf.distribute import job
+from kerasperf.exports import formats
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.storage.paths import Location, location
 from kerasperf.training.initialization import init
-
-FOLDER = "saved_model"
 
 
 def export(call: commands.Call) -> int:
@@ -17,16 +17,22 @@ def export(call: commands.Call) -> int:
         raise InputError("Give --results_dir, a trained model's folder, or --model with --output.")
     if job.in_job():
         raise InputError("`export` runs in one process. Start it without a launcher.")
+    format = call.flags.get("format", formats.SAVED_MODEL)
+    if format != formats.SAVED_MODEL:
+        if call.flags.get("precision", "float32") != "float32":
+            title = formats.FORMATS[format].title
+            raise InputError(f"An export to {title} is in float32. Leave out --precision.")
+        call = dataclasses.replace(call, flags={**call.flags, "precision": "float32"})
     config = commands.config_to_use(call)
-    output = location(call.flags.get("output") or location(str(config.results_dir), FOLDER))
+    output = location(call.flags.get("output") or location(str(config.results_dir), format))
     _check_free(output)
     # The graph keeps the routes that it was traced with. These run on any machine.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    choice.use("tensorflow")  # a SavedModel is its format, whichever backend trained the run
+    choice.use("tensorflow")  # all formats come from its graph, whichever backend trained the run
     init(config.precision, onednn=False)
     from kerasperf.runs.export import export_run
 
-    export_run(config, output.resolve())
+    export_run(config, output.resolve(), format=format)
     print(output)
     return 0
 

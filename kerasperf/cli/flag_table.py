@@ -12,6 +12,7 @@ from absl import flags
 
 from kerasperf.backend import NAMES as BACKENDS
 from kerasperf.distribute.cluster.variables import ENGINES
+from kerasperf.exports.formats import FORMATS
 from kerasperf.models import sources
 from kerasperf.models.registry import CONV_LAYOUTS, names
 from kerasperf.runs.config import SCHEDULES
@@ -90,6 +91,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "results_dir": Flag(TEXT, (*RUNS, "export", "compare"), "The folder or URL of the run's record and model."),
         "input": Flag(TEXT, ("predict",), "The file or folder to predict. Text comes from standard input by default."),
         "output": Flag(TEXT, ("tune", "report", "export"), "Where to write: tune's flagfile, report's page or export's folder."),
+        "format": Flag(Choice(*FORMATS), ("export",), "saved_model (default), onnx or litert."),
         "batch_size": Flag(WHOLE, RUNS, "Examples in a step, on each worker."),
         "epochs": Flag(WHOLE, TRAINS, "Passes over the data."),
         "steps": Flag(WHOLE, TRAINS, "Steps in all, in place of --epochs."),
@@ -126,7 +128,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "packing": Flag(SWITCH, TRAINS, "Put several pairs in each row of a batch, in place of padding."),
         "max_length": Flag(WHOLE, TRAINS, "Pairs with more tokens on a side are dropped."),
         "sharing": Flag(Choice("all", "embeddings", "none"), TRAINS, "What one matrix serves: all (default), the two embeddings, or none."),
-        "length_penalty": Flag(NUMBER, ("train", "evaluate", "predict"), "More favours longer translations (0.6)."),
+        "length_penalty": Flag(NUMBER, ("train", "evaluate", "predict", "export"), "More favours longer translations (0.6)."),
         "bleu_tokenizer": Flag(Choice("13a", "intl", "zh", "char", "none"), ("train", "evaluate"), "SacreBLEU's: 13a (default), intl, zh, char or none."),
     },
     "Speech": {
@@ -142,7 +144,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
     "Text and speech": {
         "sequence_length": Flag(WHOLE, TIMES, "Tokens or frames of synthetic data."),
         "dropout": Flag(NUMBER, TRAINS, "One rate for all of the model's dropout."),
-        "beam_size": Flag(WHOLE, ("train", "evaluate", "predict"), "Hypotheses for each input (text 4, speech 1); 1 is greedy search."),
+        "beam_size": Flag(WHOLE, ("train", "evaluate", "predict", "export"), "Hypotheses for each input (text 4, speech 1); 1 is greedy search."),
     },
     "Checkpoints": {
         "checkpoint_every": Flag(TEXT, ("train",), "Steps between checkpoints, or a time such as 30s, 10m (default) or 2h."),

@@ -38,7 +38,7 @@ def score_rows(rows: Any, table: Any) -> Any:
     A CPU repacks a product's right operand, which for few rows takes longer than multiplying.
     The table then goes on the left.
     """
-    if not routes.on_cpu():
+    if not routes.on_cpu() or routes.is_portable():
         return project(rows, table, transpose=True)
     table = ops.cast(table, rows.dtype)
     return ops.cond(

@@ -16,6 +16,7 @@ from kerasperf.runtime.precision import NARROW
 _ISA_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 _ISAS_WITH_BFLOAT16 = ("", "ALL", "DEFAULT", "AVX512_CORE_BF16", "AVX512_CORE_FP16")
 _allows_defaults = contextvars.ContextVar("allows_defaults", default=False)
+_is_portable = contextvars.ContextVar("is_portable", default=False)
 
 
 def on_tensorflow() -> bool:
@@ -47,6 +48,20 @@ def with_default_paths() -> Iterator[None]:
         yield
     finally:
         _allows_defaults.reset(token)
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """For a graph that goes to another runtime, which is quickest on the plain ops."""
+    token = _is_portable.set(True)
+    try:
+        yield
+    finally:
+        _is_portable.reset(token)
+
+
+def is_portable() -> bool:
+    return _is_portable.get()
 
 
 def tries_attention() -> bool:

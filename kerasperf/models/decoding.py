@@ -48,7 +48,7 @@ class BeamSearch:
         self._vocabulary_size = model.vocabulary_size
         # Twice the beams: each may be about to end, and as many must go on.
         candidates = 1 if beam_size == 1 else 2 * beam_size
-        self._decoder = Decoder(model, beam_size, candidates, cache=cache)
+        self.decoder = Decoder(model, beam_size, candidates, cache=cache)
 
     def __call__(
         self, sources: Sequence[Sequence[int]] | np.ndarray, max_length: int | None = None
@@ -74,7 +74,7 @@ class BeamSearch:
             check_count("max_length", max_length)
             limits[:] = max_length
         search = self._greedy if self.beam_size == 1 else self._beam
-        return search(self._decoder.start(ids), limits)
+        return search(self.decoder.start(ids), limits)
 
     def _greedy(self, hypotheses: Hypotheses, limits: np.ndarray) -> list[list[int]]:
         results: list[list[int]] = [[] for _ in limits]

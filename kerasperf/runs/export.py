@@ -1,4 +1,4 @@
-"""Writes a run's model as a SavedModel that needs neither kerasperf nor Keras."""
+"""Writes a run's model, with the stages before and after it, to be served without kerasperf."""
 
 import dataclasses
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerasperf.backend import derived
+from kerasperf.exports import formats, writing
 from kerasperf.runs import stored
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError
@@ -13,24 +14,24 @@ from kerasperf.runtime.files import check_writable, written_whole
 from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks.task import Task
 
-# The SavedModel format keeps this folder for files that the graph does not read.
-EXTRAS = "assets.extra"
 
-
-def export_run(config: RunConfig, output: Location) -> None:
+def export_run(config: RunConfig, output: Location, *, format: str = formats.SAVED_MODEL) -> None:
     """Fills `output`, a new or empty folder, with the model in `config.precision`.
 
-    That must be the global policy too. The task's classes, vocabulary or alphabet go along.
+    That must be the global policy too, and float32 for any format but a SavedModel. The task's
+    classes, vocabulary or alphabet go along.
     """
+    formats.require(format)
     task, model = stored.open_run(config)
-    if model.dtype_policy.name != config.precision:
+    if {"float32", config.precision} != {"float32", *(x.dtype_policy.name for x in model.layers)}:
         model = _rebuilt(task, model)
+    pipeline = task.pipeline(model, portable=format != formats.SAVED_MODEL)
     try:
         check_writable(output.parent)
         with written_whole(output) as partial:
-            (partial / EXTRAS).mkdir(parents=True)
-            task.save(partial / EXTRAS)
-            model.export(str(partial), verbose=False)
+            (partial / writing.EXTRAS).mkdir(parents=True)
+            task.save(partial / writing.EXTRAS)
+            writing.write(partial, format, pipeline)
     except OSError as error:
         raise InputError(f"{output}: cannot write there: {error.strerror}.") from error
     except tf.errors.OpError as error:

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kerasperf.runtime.devices import has_nvidia_driver
 
@@ -31,9 +31,14 @@ def without_noise(text: str, *, has_driver: bool) -> str:
     return text if has_driver else _NO_DRIVER.sub("", text)
 
 
+def quiet_start() -> contextlib.AbstractContextManager[None]:
+    """Lets all of standard error through but the routine lines."""
+    return filtered(lambda text: without_noise(text, has_driver=has_nvidia_driver()))
+
+
 @contextlib.contextmanager
-def quiet_start() -> Iterator[None]:
-    """Holds back standard error, native code's too, then prints all but the routine lines."""
+def filtered(shown: Callable[[str], str]) -> Iterator[None]:
+    """Holds back standard error, native code's too, then prints what `shown` leaves of it."""
     sys.stderr.flush()
     real = os.dup(2)
     with tempfile.TemporaryFile() as held:
@@ -46,7 +51,7 @@ def quiet_start() -> Iterator[None]:
             os.close(real)
             held.seek(0)
             text = held.read().decode(errors="replace")
-            sys.stderr.write(without_noise(text, has_driver=has_nvidia_driver()))
+            sys.stderr.write(shown(text))
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from kerasperf.tasks.task import Task, TrainingData
 if TYPE_CHECKING:  # the readers need TensorFlow, and synthetic data does not
     from kerasperf.data.images.layout import ImageData
     from kerasperf.data.images.split import ImageSplit
+    from kerasperf.exports.pipeline import Pipeline
 
 STORED = "images.json"
 _USUAL = {"image_size": USUAL_SIZE, "classes": 0}  # until a user's model is built
@@ -193,6 +194,11 @@ class Classification(Task[TaskSettings]):
         if source is None:
             raise InputError("Give --input: an image, or a folder of images.")
         return file_lines(self._classify(model, source))
+
+    def pipeline(self, model: Any, *, portable: bool) -> "Pipeline":
+        from kerasperf.exports.images import pipeline
+
+        return pipeline(model, self._transform, self._class_names, portable=portable)
 
     def explain_data_error(self) -> None:
         for split in (self._data.train, self._data.val) if self._data else ():

@@ -1,7 +1,7 @@
 """Speech recognition."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -20,6 +20,9 @@ from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks.predictions import file_lines
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.tasks.task import Task, TrainingData
+
+if TYPE_CHECKING:  # it needs TensorFlow
+    from kerasperf.exports.pipeline import Pipeline
 
 STORED = "speech.json"
 SYNTHETIC_FRAMES = 256
@@ -154,6 +157,12 @@ class Speech(Task[TaskSettings]):
                 yield from zip(batch.paths, ([t] for t in texts), batch.errors, strict=True)
 
         return file_lines(results())
+
+    def pipeline(self, model: Any, *, portable: bool) -> "Pipeline":
+        from kerasperf.exports.speech import pipeline
+
+        beams = self.config.beam_size
+        return pipeline(model, self._features, self._alphabet, beams, portable=portable)
 
     def explain_data_error(self) -> None:
         if self._batches:

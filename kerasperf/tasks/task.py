@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import importlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from kerasperf import backend
 from kerasperf.backend.interface.steps import Batch
@@ -16,6 +16,9 @@ from kerasperf.tasks.own.building import OwnModel, load_trained
 from kerasperf.tasks.own.probing import trained_weights
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.training.saving import open_model
+
+if TYPE_CHECKING:  # it needs TensorFlow
+    from kerasperf.exports.pipeline import Pipeline
 
 Config = TypeVar("Config", bound=TaskSettings)  # a run keeps its further settings in it
 
@@ -108,6 +111,10 @@ class Task(abc.ABC, Generic[Config]):
     @abc.abstractmethod
     def predict(self, model: Any, source: str | None) -> Iterator[str]:
         """One line for each input in `source`, the value of --input."""
+
+    def pipeline(self, model: Any, *, portable: bool) -> "Pipeline":
+        """`predict` as a graph to export. If `portable`, of ops that ONNX and LiteRT have too."""
+        raise InputError(f"`export` cannot yet take a run that was trained on {self.objects}.")
 
     def metrics(self) -> list[Any]:
         """The Keras metrics to compile with."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kerasperf import models
 from kerasperf.data import text
@@ -21,6 +21,9 @@ from kerasperf.tasks.own.building import USUAL_VOCABULARY
 from kerasperf.tasks.own.probing import trained_weights
 from kerasperf.tasks.settings import TaskSettings
 from kerasperf.tasks.task import Task, TrainingData
+
+if TYPE_CHECKING:  # it needs TensorFlow
+    from kerasperf.exports.pipeline import Pipeline
 
 STORED = "vocabulary.model"
 SYNTHETIC_LENGTH = 32
@@ -175,6 +178,13 @@ class Translation(Task[TaskSettings]):
         self._of_model = self._of_model or self.own.identity(model)
         return self._of_model
 
+    def pipeline(self, model: Any, *, portable: bool) -> "Pipeline":
+        from kerasperf.exports.translation import pipeline
+
+        config = self.config
+        search = models.BeamSearch(model, config.beam_size, config.length_penalty)
+        return pipeline(model, search, self._vocabulary_of(model), config.max_length)
+
     def _use(self, vocabulary: text.Vocabulary) -> None:
         self._vocabulary, self._vocabulary_size = vocabulary, vocabulary.size
 
@@ -191,18 +201,22 @@ class Translation(Task[TaskSettings]):
             job.require_same("evaluation data", {"pairs": len(self._evaluation_pairs)})
         return self._evaluation_pairs
 
-    def _translate(self, model: Any, lines: Iterable[str]) -> Iterator[str]:
+    def _vocabulary_of(self, model: Any) -> text.Vocabulary:
         config = self.config
         if self._vocabulary is None or self._vocabulary.size != model.vocabulary_size:
             raise InputError(
                 f"{config.results_dir}: {STORED} has {self._vocabulary_size} pieces, but the model "
                 f"was trained with {model.vocabulary_size}."
             )
+        return self._vocabulary
+
+    def _translate(self, model: Any, lines: Iterable[str]) -> Iterator[str]:
+        config, vocabulary = self.config, self._vocabulary_of(model)
         if self._search is None or self._search[0] is not model:  # kept, to be traced only once
             self._search = model, models.BeamSearch(model, config.beam_size, config.length_penalty)
         return translation_text.translate(
             lines,
-            self._vocabulary,
+            vocabulary,
             self._search[1],
             max_length=config.max_length,
             batch_size=config.batch_size or SEARCH_BATCH,

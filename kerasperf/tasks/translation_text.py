@@ -1,26 +1,14 @@
 """Text in, text out: batches lines for the search, and scores the result."""
 
-import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from kerasperf.data.text.cutting import cut
 from kerasperf.data.text.vocabulary import BOS, EOS, Vocabulary, normalise
 from kerasperf.runtime.errors import import_extra
 from kerasperf.runtime.notices import notice
 
 Search = Callable[[list[list[int]]], list[list[int]]]
-
-_CLOSERS = "\"')\\]\u00ab\u00bb\u2019\u201c\u201d\u300d\u300f\uff09"
-_WIDE_STOPS = "\u3002\uff01\uff1f"  # Chinese and Japanese put no space after these
-# Where to cut a long line, best first: between sentences, then between words or clauses.
-_CUTS = (
-    re.compile(
-        f"[.!?\u2026\u061f\u06d4\u0964][{_CLOSERS}]*(?= )"
-        f"|[{_WIDE_STOPS}]+[\u2019\u201d\u300d\u300f\uff09]*"
-    ),
-    re.compile("(?= )|[\u3001\uff0c\uff1a\uff1b]"),
-)
 
 _WINDOW_LINES = 2048  # sorted by length together, so that batches have little padding
 _WINDOW_CHARACTERS = 1 << 20
@@ -45,7 +33,8 @@ def translate(
         for number, (_, *ids, _) in enumerate(vocabulary.encode(window)):
             if len(ids) > max_length - 2:
                 notice(f"lines of over {max_length - 2} tokens are translated in parts.")
-            parts += ((number, [BOS, *run, EOS]) for run in _cut(ids, vocabulary, max_length - 2))
+            runs = cut(ids, vocabulary.spell, max_length - 2)
+            parts += ((number, [BOS, *run, EOS]) for run in runs)
 
         results: dict[int, list[int]] = {}
         order = sorted(range(len(parts)), key=lambda part: -len(parts[part][1]))
@@ -73,25 +62,6 @@ def bleu(hypotheses: Sequence[str], references: Sequence[str], tokenizer: str) -
     hypotheses, references = (list(map(normalise, side)) for side in (hypotheses, references))
     score = metric.corpus_score(hypotheses, [references]).score
     return score, str(metric.get_signature())
-
-
-def _cut(ids: list[int], vocabulary: Vocabulary, limit: int) -> Iterator[list[int]]:
-    """Runs of at most `limit` ids. Only a word that is longer than that is cut inside."""
-    start = 0
-    while len(ids) - start > limit:
-        pieces = vocabulary.spell(ids[start : start + limit + 1])
-        text = "".join(pieces)
-        ends = itertools.accumulate(map(len, pieces[:limit]))
-        tokens_before = {end: count for count, end in enumerate(ends, 1)}
-        places = (
-            {match.end() for match in cut.finditer(text)} & tokens_before.keys() for cut in _CUTS
-        )
-        best = next(filter(None, places), None)
-        length = tokens_before[max(best)] if best else limit
-        yield ids[start : start + length]
-        start += length
-    if ids:
-        yield ids[start:]
 
 
 def _windows(lines: Iterable[str]) -> Iterator[list[str]]:

@@ -1,6 +1,5 @@
 """Exports are run by plain TensorFlow, in one other process, and compared with their models."""
 
-import dataclasses
 import json
 import os
 import subprocess
@@ -10,15 +9,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from jobs import finish, start
+from untrained_runs import store_run, trained
 
 import kerasperf as kp
 from kerasperf.analysis import record
 from kerasperf.cli.main import main
-from kerasperf.data.text import Vocabulary
-from kerasperf.runs import presets
 from kerasperf.runs.export import export_run
-from kerasperf.tasks import task as tasks
 
 pytestmark = pytest.mark.integration
 
@@ -46,29 +44,6 @@ def clips(features):
         }
         for frames in ([7], [40, 13, 22])
     ]
-
-
-def trained(model):
-    """Moves every weight and statistic off its initial value."""
-    weights = model.get_weights()
-    model.set_weights([w * RNG.uniform(0.8, 1.2, w.shape) + 0.01 * (w.ndim == 1) for w in weights])
-    return model
-
-
-def store_run(folder, name, **settings):
-    """Writes what `train` leaves of a mixed_float16 run, and returns its settings and model."""
-    config = presets.configure(name, results_dir=str(folder), **settings)
-    task = tasks.create(config)
-    folder.mkdir()
-    if name == "transformer_tiny":
-        Vocabulary.train([("a red dog", "ein roter Hund")], 30).save(folder / "vocabulary.model")
-        task.restore(folder)
-    model = trained(task.create_model())
-    task.save(folder)
-    model.save(folder / record.MODEL)
-    summary = {"model": name, "config": dataclasses.asdict(config), "metrics": {}}
-    record.write_json(folder / record.SUMMARY, summary)
-    return config, model
 
 
 def every_convolution_route():
@@ -138,7 +113,7 @@ def test_plain_tensorflow_gives_the_same_outputs_at_any_batch_size_and_length(ex
 
 def test_the_classes_vocabulary_and_alphabet_go_along(exports):
     extras = {path.name: path for path in exports[0].glob("*/assets.extra/*")}
-    assert set(extras) == {"images.json", "vocabulary.model", "speech.json"}
+    assert set(extras) == {"export.json", "images.json", "vocabulary.model", "speech.json"}
     assert len(json.loads(extras["images.json"].read_text())["classes"]) == 10
 
 
@@ -153,7 +128,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, capsys, m
     def fill_the_disk(*_, **__):
         raise OSError(28, os.strerror(28))
 
-    monkeypatch.setattr(keras.Model, "export", fill_the_disk)
+    monkeypatch.setattr(tf.saved_model, "save", fill_the_disk)
     with pytest.raises(kp.InputError, match="out: cannot write there: No space"):
         export_run(config, tmp_path / "out")
     assert sorted(tmp_path.rglob("*")) == before

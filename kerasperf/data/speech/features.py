@@ -101,6 +101,10 @@ class Features:
         values /= np.maximum(np.sqrt(np.square(values).mean(axis)), 1e-5)
         return np.asarray(values)
 
+    def mel_filters(self) -> np.ndarray:
+        """(size, bins of the FFT): each bin's weight in each value, unless the scale is linear."""
+        return (_slaney_bank if self.scale == "slaney" else _htk_bank)(self)
+
     def _powers(self, signal: np.ndarray) -> np.ndarray:
         count = int(self.frames(len(signal)))
         if self.centred:
@@ -131,7 +135,7 @@ class Features:
     @functools.cached_property
     def _filters(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The bins and weights of all mel filters in a row, and where each filter starts."""
-        bank = (_slaney_bank if self.scale == "slaney" else _htk_bank)(self)
+        bank = self.mel_filters()
         used = bank > 0
         used[~used.any(axis=1), 0] = True  # `reduceat` needs a term for a filter between two bins
         filters, bins = np.nonzero(used)

@@ -159,6 +159,10 @@ class Vocabulary:
         text = self._pieces.decode([int(self._theirs[token]) for token in ids if token >= UNK])
         return " ".join(text.splitlines()).strip()
 
+    def piece_ids(self) -> np.ndarray:
+        """SentencePiece's own id for each of ours, or -1 for a special one that it lacks."""
+        return self._theirs.copy()
+
     def spell(self, ids: Iterable[int]) -> list[str]:
         """Returns the text of each id. One that begins a word begins with a space."""
         piece = self._pieces.id_to_piece

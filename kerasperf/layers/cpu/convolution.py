@@ -41,7 +41,9 @@ def convolve(
     """
     x = routes.to_cpu_form(inputs, channels_first)
     kernel = tf.convert_to_tensor(kernel)  # a custom gradient must not read a variable
-    if max(dilation) == 1:
+    if routes.is_portable():
+        y = _plain(x, kernel, strides, dilation, same)
+    elif max(dilation) == 1:
         y = _undilated(x, kernel, strides, same, is_frozen)
     else:
         y = tf.nn.with_space_to_batch(
@@ -58,6 +60,14 @@ def convolve(
 
 def _padding(same: bool) -> str:
     return "SAME" if same else "VALID"
+
+
+def _plain(x: Any, kernel: Any, strides: Sizes, dilation: Sizes, same: bool) -> Any:
+    if same and max(dilation) > 1:  # ONNX Runtime does not work out this padding
+        spans = [rate * (size - 1) for rate, size in zip(dilation, kernel.shape, strict=False)]
+        x, same = tf.pad(x, [(0, 0), *((n // 2, n - n // 2) for n in spans), (0, 0)]), False
+    op = tf.nn.conv1d if len(strides) == 1 else tf.nn.conv2d
+    return op(x, kernel, list(strides), _padding(same), dilations=list(dilation))
 
 
 def _undilated(images: Any, kernel: Any, strides: Sizes, same: bool, is_frozen: bool) -> Any:

@@ -1,0 +1,20 @@
+"""Prints each image's class and its probability: `python example.py IMAGE...`"""
+
+import sys
+from pathlib import Path
+
+import runtime
+
+predict = runtime.load(Path(__file__).parent)
+
+
+def classify(data: bytes) -> tuple[str, float]:
+    """Takes the bytes of a JPEG, PNG, WebP, BMP or GIF file."""
+    found = predict(files=[data])
+    return found["classes"][0].decode(), found["probabilities"][0].max()
+
+
+if __name__ == "__main__":
+    for path in sys.argv[1:] or sys.exit(__doc__):
+        name, probability = classify(Path(path).read_bytes())
+        print(f"{path}\t{name}\t{probability:.4f}")
