@@ -6,11 +6,12 @@ of every member.
 
 import contextlib
 import dataclasses
+import errno
 import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ LOCK = ".lock"
 Manifest = dict[str, Any]
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)(-best)?\.npz")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # What zipfile, JSON and NumPy raise for bytes that have changed.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, LookupError, ValueError, RuntimeError)
 
@@ -97,8 +99,14 @@ class CheckpointFiles:
             )
         return None
 
+    def sound(self, name: str) -> Manifest:
+        """The manifest, with its `file`, of the checkpoint of this name."""
+        if (manifest := _read_if_sound(self.folder / name)) is None:
+            raise InputError(f"{self.folder / name} is damaged. Choose another checkpoint.")
+        return {**manifest, "file": name}
+
     def arrays(self, name: str) -> dict[str, np.ndarray]:
-        """The arrays of a checkpoint that `newest` has found sound."""
+        """The arrays of a checkpoint that has been found sound."""
         try:
             with (
                 local_copy(self.folder / name) as file,
@@ -117,18 +125,32 @@ class CheckpointFiles:
         name = "step-{step:08d}-epoch-{epoch:04d}".format(**manifest["position"])
         path = self.folder / f"{name}{'-best' * is_best}.npz"
         text = json.dumps({"format": FORMAT, "kerasperf": VERSION, **manifest})
-        with written_whole(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-            archive.writestr(_MANIFEST, text, zipfile.ZIP_DEFLATED)
-            for key, array in arrays.items():
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
+        self.with_room(lambda: _write(path, text, arrays))
         with contextlib.suppress(InputError, StorageError):  # the next write will try again
             self._prune(keep)
 
+    def with_room(self, write: Callable[[], None]) -> None:
+        """Calls `write`. For as long as the disk is full, it deletes a checkpoint and calls again.
+
+        The oldest goes first. The newest and the best never do, so a kill loses no more than ever.
+        """
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                paths = self.paths() if error.errno in _NO_ROOM else []
+                spare = [path for path in paths[:-1] if [path] != _best_of(paths)]
+                if not spare:
+                    raise
+            spare[0].unlink()
+            notice(
+                f"the disk is full, so old checkpoints in {self.folder} make room for new files."
+            )
+
     def _prune(self, keep: int) -> None:
         paths = self.paths()
-        last_of_each_step = list({_order(path)[0]: path for path in paths}.values())
-        kept = [*last_of_each_step[-keep:], *list(filter(_is_best, paths))[-1:]]
+        last_of_each_step = list({step_of(path): path for path in paths}.values())
+        kept = [*last_of_each_step[-keep:], *_best_of(paths)]
         for old in set(paths) - set(kept):
             with contextlib.suppress(OSError):
                 old.unlink()
@@ -172,6 +194,19 @@ def changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     )
 
 
+def step_of(path: Location) -> int:
+    """The steps before the checkpoint at `path`."""
+    return _order(path)[0]
+
+
+def _write(path: Location, manifest: str, arrays: Mapping[str, np.ndarray]) -> None:
+    with written_whole(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        archive.writestr(_MANIFEST, manifest, zipfile.ZIP_DEFLATED)
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
 def _shown(value: Any) -> str:
     return "not set" if value is None else str(value)
 
@@ -182,6 +217,11 @@ def _order(path: Location) -> tuple[int, ...]:
 
 def _is_best(path: Location) -> bool:
     return path.name.endswith("-best.npz")
+
+
+def _best_of(paths: list[Location]) -> list[Location]:
+    """The best of them, if there is one: the last that was the best so far."""
+    return list(filter(_is_best, paths))[-1:]
 
 
 def _read_if_sound(path: Location) -> Manifest | None:

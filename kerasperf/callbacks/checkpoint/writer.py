@@ -41,7 +41,7 @@ class Writer:
                 cause = str(getattr(error, "strerror", None) or error).rstrip(".")
                 notice(
                     f"step {stored['position']['step']} is not saved in {self._files.folder}: "
-                    f"{cause}. The earlier checkpoints are kept."
+                    f"{cause}. The one before it is kept."
                 )
                 return False
             self.stored_best = stored["best"]

@@ -1,3 +1,5 @@
+import contextlib
+import errno
 import io
 import json
 import os
@@ -15,10 +17,10 @@ from kerasperf.runtime.errors import InputError
 pytestmark = pytest.mark.backends
 
 
-def write(files, step):
+def write(files, step, is_best=False):
     arrays = {"weights/0": np.full((2, 3), step, "f4"), "seeds/0": np.array([step, 1])}
     manifest = {"position": {"step": step, "epoch": 0}, "arrays": layout_of(arrays)}
-    files.write(manifest, arrays, is_best=False, keep=3)
+    files.write(manifest, arrays, is_best=is_best, keep=3)
     return files.paths()[-1]
 
 
@@ -54,6 +56,30 @@ def test_a_damaged_one_is_named_and_does_not_count_among_the_kept(tmp_path, caps
     assert "step-00000009-epoch-0000.npz is damaged" in capsys.readouterr().err
     write(files, 3)
     assert [path.name[12] for path in files.paths()] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("error", "room", "best", "left"),
+    [
+        (errno.ENOSPC, 3, None, [4, 5, 6]),
+        (errno.EDQUOT, 2, None, [5, 6]),
+        (errno.ENOSPC, 3, 1, [1, 5, 6]),
+        (errno.ENOSPC, 2, 1, [1, 2]),  # the best and the newest never go
+        (errno.ENOSPC, 1, None, [1]),
+        (errno.EIO, 3, None, [1, 2, 3]),
+    ],
+)
+def test_on_a_full_disk_the_oldest_makes_room(tmp_path, monkeypatch, error, room, best, left):
+    def flush(descriptor):
+        if len(os.listdir(tmp_path)) > room:
+            raise OSError(error, os.strerror(error))
+
+    monkeypatch.setattr(os, "fsync", flush)
+    files = CheckpointFiles(tmp_path)
+    for step in range(1, 7):
+        with contextlib.suppress(OSError):
+            write(files, step, is_best=step == best)
+    assert [int(name.split("-")[1]) for name in sorted(os.listdir(tmp_path))] == left
 
 
 def test_a_run_with_only_damaged_ones_does_not_start_over_them(tmp_path):
