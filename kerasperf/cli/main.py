@@ -2,12 +2,11 @@
 
 import importlib
 import io
-import os
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kerasperf.cli import commands, output, parsing
+from kerasperf.cli import commands, output, parsing, streams
 from kerasperf.runtime.credentials import without_logins
 from kerasperf.runtime.errors import (
     BAD_INPUT,
@@ -16,6 +15,7 @@ from kerasperf.runtime.errors import (
     InputError,
     JobError,
     NonFiniteGradientsError,
+    NonFiniteOutputsError,
     suggestion,
 )
 from kerasperf.runtime.notices import printable
@@ -74,9 +74,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0 when done, 1 on a failure and 2 on a bad flag or input."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, no result is lost
+    with streams.messages_if_possible():
+        return _exit_code(list(sys.argv[1:] if arguments is None else arguments))
+
+
+def _exit_code(arguments: list[str]) -> int:
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments))
-    except (InputError, JobError, NonFiniteGradientsError) as error:
+        with streams.results_or_error():
+            return _run(arguments)
+    except (InputError, JobError, NonFiniteGradientsError, NonFiniteOutputsError) as error:
         message = printable(without_logins(str(error)))
         print(f"kerasperf: error: {message}", file=sys.stderr, flush=True)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
@@ -88,7 +94,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("kerasperf: interrupted.", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # such as `kerasperf predict ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
 
 

@@ -30,6 +30,10 @@ class NonFiniteGradientsError(FloatingPointError):
         return type(self)(f"{fact}`. {cause} The weights are those of the last applied update.")
 
 
+class NonFiniteOutputsError(FloatingPointError):
+    """A model gives NaN or infinity, as one does whose training has diverged."""
+
+
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Returns " Did you mean X?" for the known word nearest to `word`, or ""."""
     by_lower = {name.lower(): name for name in known}
