@@ -28,6 +28,7 @@ nav:
       - speech-data.md
       - serving.md
       - cloud-storage.md
+      - tracking.md
   - Use many workers:
       - many-workers.md
       - jobs.md

@@ -15,6 +15,7 @@ ATTEMPTS = "attempts.json"
 MODEL = "model.keras"
 CONFIG = "train-config.json"
 CHECKPOINTS = "checkpoints"
+TRACKING = "tracking.json"
 MAX_JSON_BYTES = 64 * 2**20
 
 

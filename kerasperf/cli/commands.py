@@ -1,7 +1,6 @@
 """The commands. Each takes the given flags, its other arguments, and the words as typed."""
 
 import dataclasses
-import functools
 import inspect
 import os
 import sys
@@ -9,18 +8,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kerasperf.analysis import record
 from kerasperf.backend import choice
 from kerasperf.callbacks.checkpoint.timing import parse_interval
 from kerasperf.callbacks.timeline.steps import parse_steps
 from kerasperf.cli import backend_flag, output
 from kerasperf.cli.flag_table import GROUPS, TASK_GROUPS
 from kerasperf.distribute import job
+from kerasperf.distribute.agreement import from_first
 from kerasperf.distribute.cluster.variables import SLOTS
 from kerasperf.distribute.launch import launcher
 from kerasperf.models import sources
-from kerasperf.runs import presets, results
-from kerasperf.runs.config import RunConfig
+from kerasperf.runs import presets, results, stored_config
+from kerasperf.runs.config import RunConfig, overlay
+from kerasperf.runs.tracking.service import require_installed
 from kerasperf.runtime.errors import InputError, check_count
 from kerasperf.runtime.storage.paths import is_url, location
 from kerasperf.training.initialization import init
@@ -57,14 +57,22 @@ class Call:
 
 
 def train(call: Call) -> int:
-    if "results_dir" not in call.flags:
-        folder = results.folder_for(functools.partial(_config, call))
-        flags, typed = (
-            {**call.flags, "results_dir": folder},
-            [f"--results_dir={folder}", *call.typed],
-        )
-        call = dataclasses.replace(call, flags=flags, typed=typed)
-    return _fit(call, results.implied_by(location(call.flags["results_dir"])))
+    flags, defaults = dict(call.flags), dict[str, Any]()
+    if flags.get("track"):
+        require_installed(flags["track"])
+    if "fine_tune" in flags:
+        if "pretrained" in flags:
+            raise InputError("Give one of --fine_tune and --pretrained, not both.")
+        defaults = stored_config.for_fine_tuning(flags.pop("fine_tune"), flags.get("results_dir"))
+        defaults["fine_tune_checkpoint"] = flags.get("checkpoint")
+    elif "checkpoint" in flags:
+        raise InputError("In `train`, --checkpoint goes with --fine_tune. A resume needs neither.")
+    elif "pretrained" in flags and results.begun(location(flags["pretrained"])):
+        raise InputError(f"{flags['pretrained']} holds a run. Give it as --fine_tune.")
+    if "results_dir" in flags:
+        folder = location(flags["results_dir"])
+        defaults |= results.implied_by(folder) | results.kept_when_longer(folder, flags)
+    return _fit(dataclasses.replace(call, flags=flags), defaults)
 
 
 def benchmark(call: Call, run: Run | None = None) -> int:
@@ -80,7 +88,7 @@ def evaluate(call: Call) -> int:
     _join(call, config)
     from kerasperf.runs import stored
 
-    metrics = stored.evaluate(config, call.callbacks())
+    metrics = stored.evaluate(config, call.callbacks(), checkpoint=call.flags.get("checkpoint"))
     return _finish(call, {"metrics": metrics}, output.table(output.metric_rows(metrics)))
 
 
@@ -92,7 +100,8 @@ def predict(call: Call) -> int:
     _join(call, config)
     from kerasperf.runs import stored
 
-    for line in stored.predict(config, call.flags.get("input")):
+    source, checkpoint = call.flags.get("input"), call.flags.get("checkpoint")
+    for line in stored.predict(config, source, checkpoint=checkpoint):
         print(line, flush=True)
     return 0
 
@@ -118,23 +127,25 @@ def install_horovod(call: Call) -> int:
 
 
 def _config(call: Call, defaults: dict[str, Any]) -> RunConfig:
-    if "model" not in call.flags:
+    settings = overlay(defaults, _settings_in(call))
+    if "model" not in settings:
         raise InputError(f"Give --model. `kerasperf {call.command} --help` lists the models.")
-    _check_task_flags(call, call.flags["model"])
-    return presets.configure(**defaults | _settings_in(call))
+    _check_task_flags(call, settings["model"])
+    return presets.configure(**settings)
 
 
 def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
-    config = _config(call, defaults)
+    config, trains = _config(call, defaults), call.command == "train"
     parse_interval(config.checkpoint_every, "checkpoint_every")
     for name in ("tensorboard", "profile_steps"):
-        if getattr(config, name) and config.results_dir is None:
+        if getattr(config, name) and config.results_dir is None and not trains:
             raise InputError(f"--{name} needs a --results_dir to write to.")
     if config.profile_steps:
         parse_steps("profile_steps", config.profile_steps)
+    may_grow = bool({"epochs", "steps"} & call.flags.keys())  # and not by a preset's length
     if config.results_dir is not None and not job.in_job():  # before the backend's slow start
-        trains = call.command == "train"
-        if not (trains and results.trained_before(config, {})):
+        is_trained = trains and results.trained_before(config, {}, may_grow=may_grow)
+        if not is_trained:
             results.check_unused(location(config.results_dir), resumes=trains)
     backend_flag.choose(call.flags)
     if _starts_workers(call):
@@ -142,7 +153,11 @@ def _fit(call: Call, defaults: dict[str, Any], run: Run | None = None) -> int:
     _join(call, config)
     from kerasperf.runs import training
 
-    usual = training.train if call.command == "train" else training.benchmark
+    if trains and config.results_dir is None:  # only the data tells which run this is
+        config = training.in_own_folder(lambda implied: _config(call, defaults | implied))
+    elif trains and job.in_job():
+        from_first(lambda: results.trained_before(config, {}, may_grow=may_grow))
+    usual = training.train if trains else training.benchmark
     summary = run(config) if run else usual(config, call.callbacks())
     return _finish(call, summary, output.run_text(summary))
 
@@ -156,8 +171,7 @@ def config_to_use(call: Call) -> RunConfig:
             raise InputError("Give --results_dir, your own --model, or --model with --pretrained.")
         _check_task_flags(call, given["model"], given.get("task"))
         return presets.configure(**{"precision": "float32", **given})
-    folder = location(given["results_dir"])
-    summary = record.read_summary(folder)
+    folder = location(given.pop("results_dir"))
     if "eval_source" in given:  # a file of pairs needs no target, and least of all the run's own
         given.setdefault("eval_target", None)
     elif "eval_target" in given:
@@ -165,7 +179,7 @@ def config_to_use(call: Call) -> RunConfig:
     if call.command == "predict" or given.keys() & {"data_dir", "eval_source", "eval_manifest"}:
         given.setdefault("encoding", None)  # the run's was that of other files
     fixed = {name: given.pop(name) for name in _FIXED if name in given}
-    config = presets.reconfigure(summary, str(folder / record.SUMMARY), **given)
+    config = stored_config.read(folder, **given)
     for name, value in fixed.items():
         if value != getattr(config, name):
             raise InputError(f"--{name}={value} is not that of the run in {folder}. Leave it out.")
@@ -205,6 +219,7 @@ def _start_workers(call: Call, config: RunConfig) -> int:
     """Runs this same command as a job."""
     downloads = "pretrained" in call.flags and not os.path.isdir(str(config.pretrained))
     urls = list(filter(is_url, [*vars(config).values(), *call.flags.values()]))
+    urls += [call.flags["track"]] if call.flags.get("track") else []
     if urls and call.flags.get("isolate"):
         raise InputError(f"Isolated workers could not reach {urls[0]}. Leave --isolate out.")
     may_fetch = urls or "://" in str(call.typed)  # workers read the flagfiles again

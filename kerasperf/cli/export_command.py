@@ -32,7 +32,7 @@ def export(call: commands.Call) -> int:
     init(config.precision, onednn=False)
     from kerasperf.runs.export import export_run
 
-    export_run(config, output.resolve(), format=format)
+    export_run(config, output.resolve(), call.flags.get("checkpoint"), format=format)
     print(output)
     return 0
 

@@ -101,6 +101,8 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "seed": Flag(WHOLE, TRAINS, "Decides weights, order and augmentation (0)."),
         "profile_steps": Flag(TEXT, TRAINS, "A:B traces steps A to B into --results_dir, and lists the costliest ops."),
         "tensorboard": Flag(SWITCH, TRAINS, "Write TensorBoard's files in --results_dir."),
+        "track": Flag(Choice("mlflow", "wandb", none=None), ("train",), "Log the run to mlflow or wandb, as that tool's own variables direct."),
+        "fine_tune": Flag(TEXT, ("train",), "Start from the weights of the run in this folder. The classes may be others."),
     },
     "Data files": {
         "encoding": Flag(TEXT, RUNS, "That of text data with no byte-order mark, such as cp1252 (UTF-8)."),
@@ -148,6 +150,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
     },
     "Checkpoints": {
         "checkpoint_every": Flag(TEXT, ("train",), "Steps between checkpoints, or a time such as 30s, 10m (default) or 2h."),
+        "checkpoint": Flag(TEXT, ("evaluate", "predict", "export", "train"), "Which of the run's models to use or to --fine_tune: best, latest, or a kept step or file."),
         "keep_checkpoints": Flag(WHOLE, ("train",), "How many of the latest are kept, beside the best (3)."),
         "max_restarts": Flag(WHOLE, ("train", "launch"), "How often a local job that lost a worker starts again (0)."),
     },
@@ -178,7 +181,7 @@ GROUPS: Mapping[str, Mapping[str, Flag]] = {
         "accumulation_steps": Flag(WHOLE, TRAINS, "Steps in one update (1)."),
     },
     "Precision": {
-        "precision": Flag(TEXT, (*TRAINS, "export"), "mixed_float16 (default), mixed_bfloat16 or float32; float16 or bfloat16 for 16-bit weights."),
+        "precision": Flag(TEXT, (*RUNS, "export"), "mixed_float16 (default), mixed_bfloat16 or float32; float16 or bfloat16 for 16-bit weights."),
         "loss_scale": Flag(LossScale("auto", "dynamic", "logmax", none=None), TRAINS, "auto (default), dynamic, logmax, none or a number."),
         "on_overflow": Flag(Choice("promote", "raise"), TRAINS, "promote (default) moves layers that overflow to float32; raise stops."),
     },

@@ -9,6 +9,7 @@ from keras import ops
 
 from kerasperf.layers import tracing
 from kerasperf.models.translator import TranslationModel
+from kerasperf.runtime.errors import NonFiniteOutputsError
 
 
 class Decoder:
@@ -98,6 +99,8 @@ class Hypotheses:
             self._source,
         )
         scores, tokens = (ops.convert_to_numpy(x).reshape(*parents.shape, -1) for x in found)
+        if np.isnan(scores[:sentences, :beams]).any():
+            raise NonFiniteOutputsError("The model's outputs are not finite.")
         return scores[:sentences, :beams], tokens[:sentences, :beams]
 
     def advance(self, going: np.ndarray, parents: np.ndarray, tokens: np.ndarray) -> None:

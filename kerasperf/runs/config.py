@@ -41,6 +41,9 @@ class RunConfig(TaskSettings):
     checkpoint_every: str = "10m"
     keep_checkpoints: int = 3
     profile_steps: str | None = None
+    track: str | None = None
+    fine_tune: str | None = None
+    fine_tune_checkpoint: str | None = None
 
     optimizer: str = "SGD"
     learning_rate: float | None = None

@@ -1,30 +1,29 @@
 """Writes a run's model, with the stages before and after it, to be served without kerasperf."""
 
-import dataclasses
-from typing import Any
-
 import tensorflow as tf
 
-from kerasperf.backend import derived
 from kerasperf.exports import formats, writing
 from kerasperf.runs import stored
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.files import check_writable, written_whole
 from kerasperf.runtime.storage.paths import Location
-from kerasperf.tasks.task import Task
 
 
-def export_run(config: RunConfig, output: Location, *, format: str = formats.SAVED_MODEL) -> None:
+def export_run(
+    config: RunConfig,
+    output: Location,
+    checkpoint: str | None = None,
+    *,
+    format: str = formats.SAVED_MODEL,
+) -> None:
     """Fills `output`, a new or empty folder, with the model in `config.precision`.
 
     That must be the global policy too, and float32 for any format but a SavedModel. The task's
     classes, vocabulary or alphabet go along.
     """
     formats.require(format)
-    task, model = stored.open_run(config)
-    if {"float32", config.precision} != {"float32", *(x.dtype_policy.name for x in model.layers)}:
-        model = _rebuilt(task, model)
+    task, model = stored.open_run(config, checkpoint=checkpoint)
     pipeline = task.pipeline(model, portable=format != formats.SAVED_MODEL)
     try:
         check_writable(output.parent)
@@ -36,12 +35,3 @@ def export_run(config: RunConfig, output: Location, *, format: str = formats.SAV
         raise InputError(f"{output}: cannot write there: {error.strerror}.") from error
     except tf.errors.OpError as error:
         raise InputError(f"{output}: cannot write there: {error.message}") from error
-
-
-def _rebuilt(task: Task[RunConfig], model: Any) -> Any:
-    """The same weights, in layers of the global policy."""
-    task.config = dataclasses.replace(task.config, pretrained=None)  # nothing is downloaded
-    fresh = task.create_model()
-    fresh.set_weights(model.get_weights())
-    derived.refresh(fresh)
-    return fresh

@@ -12,7 +12,7 @@ import keras
 from kerasperf import backend
 from kerasperf.analysis import record
 from kerasperf.distribute import job
-from kerasperf.runs import training
+from kerasperf.runs import results, training
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
@@ -43,7 +43,8 @@ def benchmark(config: RunConfig) -> training.Summary:
     workers = job.engine().gather_objects(own, "parts")
     summary["parts"] = {part: sum(rates[part] for rates in workers) for part in own}
     if config.results_dir is not None and job.rank() == 0:
-        record.write_json(location(config.results_dir, record.SUMMARY), summary)
+        with results.writing_to(folder := location(config.results_dir)):
+            record.write_json(folder / record.SUMMARY, summary)
     return summary
 
 

@@ -231,7 +231,7 @@ def configure(model: str, **given: Any) -> RunConfig:
         preset.pop("packing", None)
     if not _keeps_optimizer(given, preset):
         preset = {k: value for k, value in preset.items() if k not in _TUNED_FOR_OPTIMIZER}
-    if given.get("pretrained") and "base_learning_rate" in preset:
+    if (given.get("pretrained") or given.get("fine_tune")) and "base_learning_rate" in preset:
         preset["base_learning_rate"] *= _FINE_TUNING_SHARE
     return RunConfig(model=model, **overlay(preset, _with_absolute_paths(given)))
 

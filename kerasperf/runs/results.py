@@ -1,9 +1,10 @@
-"""Finds and claims a results folder. Imports no backend."""
+"""Finds and claims a results folder, and tells whether it holds this run. Imports no backend."""
 
 import contextlib
 import dataclasses
 import datetime
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -15,19 +16,27 @@ from kerasperf.callbacks.checkpoint.files import LOCK, CheckpointFiles, changes,
 from kerasperf.distribute.agreement import from_first
 from kerasperf.models.sources import short_name
 from kerasperf.runs.config import PATHS, RunConfig
-from kerasperf.runs.presets import PRESETS
+from kerasperf.runs.presets import PRESETS, QUICK
 from kerasperf.runtime.errors import InputError, JobError
 from kerasperf.runtime.files import locked
+from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location, exists, location, rename
 from kerasperf.runtime.storage.url import Url
 
 # In a summary, between the saving of the model and the end of its evaluation.
 PENDING = "evaluation_pending"
+# In a summary. In the settings' file it also says that the task's own files are stored.
+IDENTITY = "data_identity"
+Configure = Callable[[dict[str, Any]], RunConfig]  # makes the settings from what a folder implies
 _RESULTS = Path("results")
 _LONGEST_SETTING = 60
-# These may change when a run is resumed. Data is compared by its content, not by its place.
+_DATA = "the training data ({})"
+_LENGTHS = ("epochs", "steps")
+# These may change when a run is resumed. Data is compared by its content, not by its place, and
+# the length by `_is_longer`.
 _FREE = (
     *PATHS,
+    *(*_LENGTHS, "alphabet", "track", "encoding", "columns"),
     *("checkpoint_every", "keep_checkpoints", "profile_steps", "tensorboard", "warmup_steps"),
     *("eval_every", "eval_crop_fraction", "beam_size", "length_penalty", "bleu_tokenizer"),
     *("xla", "sparse", "conv_layout", "on_overflow", "memory_budget", "shard_optimizer"),
@@ -36,40 +45,77 @@ _FREE = (
 _UNFLAGGED = ("base_learning_rate", "base_batch", "base_warmup_epochs")
 
 
-def implied_by(folder: Location) -> dict[str, Any]:
-    """The flags that give a run of version 1 the recipe which it began with, and had by default."""
+def begun(folder: Location) -> dict[str, Any]:
+    """The settings that the run in `folder` last trained with, if it has any that can be read."""
     with contextlib.suppress(InputError, OSError):
-        stored = record.read_json(folder / record.CONFIG)
-        plain = PRESETS.get(str(stored.get("model")), {}).get("optimizer")
-        is_old = "packing" not in stored and _has_trained(folder)
-        if is_old and plain and stored.get("optimizer") == plain:
-            return {"optimizer": plain}
+        return record.read_json(folder / record.CONFIG)
     return {}
 
 
-def folder_for(configure: Callable[[dict[str, Any]], RunConfig]) -> str:
-    """Where a run goes when the user names no folder: where it ran before, or to a new one.
+def implied_by(folder: Location) -> dict[str, Any]:
+    """The flags that give a run of version 1 the recipe which it began with, and had by default."""
+    stored = begun(folder)
+    plain = PRESETS.get(str(stored.get("model")), {}).get("optimizer")
+    is_old = plain and "packing" not in stored and stored.get("optimizer") == plain
+    return {"optimizer": plain} if is_old and has_trained(folder) else {}
 
-    `configure` makes its settings from what a folder implies.
-    """
-    config = configure({})
-    for folder in sorted(_RESULTS.glob(f"{short_name(config.model)}-*"), reverse=True):
+
+def kept_when_longer(folder: Location, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A quick preset has another dropout for a long run. One that is made longer keeps its own."""
+    stored = begun(folder)
+    quick = QUICK.get(str(stored.get("model")), {})
+    is_quick = "dropout" in quick and all(
+        stored.get(name) == quick[name] for name in ("dropout", "optimizer")
+    )
+    is_kept = is_quick and flags.keys() & _LENGTHS and has_trained(folder)
+    return {"dropout": quick["dropout"]} if is_kept else {}
+
+
+def folders_like(configure: Configure) -> list[str]:
+    """The idle runs in `results/` that have these settings, on any data. The likeliest is first."""
+    found = []
+    for folder in sorted(_RESULTS.glob(f"{short_name(configure({}).model)}-*"), reverse=True):
         with contextlib.suppress(InputError, OSError):
-            own = dict(vars(configure(implied_by(folder))))
-            del own["results_dir"]
-            own = {name: value for name, value in own.items() if name in PATHS or name not in _FREE}
-            stored = record.read_json(folder / record.CONFIG)
-            is_same = not changes({n: v for n, v in stored.items() if n not in _UNFLAGGED}, own)
-            if is_same and _has_trained(folder):
+            stored, config = begun(folder), configure(implied_by(folder))
+            if stored and not (_differences(stored, config) or _other_length(stored, config)):
                 with locked(folder / LOCK, wait=False):
-                    return str(folder)
-    return str(_RESULTS / f"{short_name(config.model)}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+                    found.append(folder)
+    return [str(folder) for folder in sorted(found, key=has_trained, reverse=True)]
+
+
+def trained_on(folders: list[str], data: Mapping[str, Any]) -> list[str]:
+    """Those of the runs that can be read, and whose training data has this `identity`."""
+    found = []
+    for folder in folders:
+        with contextlib.suppress(InputError):
+            found += [] if other_data(Path(folder), data) else [folder]
+    return found
+
+
+def new_folder(config: RunConfig) -> str:
+    """A name in `results/` that no run has."""
+    name = str(_RESULTS / f"{short_name(config.model)}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def other_data(folder: Location, data: Mapping[str, Any]) -> str:
+    """Words how data of this `identity` differs from what the run trained on, or is empty."""
+    if not data:
+        return ""
+    if IDENTITY in (stored := begun(folder)):
+        known = deciding_settings({}, stored[IDENTITY])
+    elif exists(folder / record.SUMMARY):
+        known = deciding_settings({}, record.read_summary(folder).get(IDENTITY, {}))
+    else:
+        known = (checkpoints_of(folder).newest() or {}).get("settings", {})
+    return changes(known, deciding_settings({}, data))
 
 
 def deciding_settings(config: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, and the `identity` of the data, that make two runs the same run."""
     flags = {f"--{name}": value for name, value in config.items() if name not in _FREE}
-    return {**flags, **{f"the training data ({name})": v for name, v in brief(data).items()}}
+    return {**flags, **{_DATA.format(name): value for name, value in brief(data).items()}}
 
 
 def as_begun(config: RunConfig, stored: Mapping[str, Any]) -> RunConfig:
@@ -88,28 +134,51 @@ def brief(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def trained_before(config: RunConfig, data: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The summary of this run, if its training has ended. Refuses the folder of another run."""
-    if config.results_dir is None or not exists(location(config.results_dir, record.SUMMARY)):
+def trained_before(
+    config: RunConfig, data: Mapping[str, Any], *, may_grow: bool = True
+) -> dict[str, Any] | None:
+    """The summary of this run, if it has no step left. Refuses the folder of another run.
+
+    Args:
+        config: The run's settings.
+        data: The `identity` of its data, as far as that is known yet.
+        may_grow: Whether the run in the folder may be a shorter one, which is then trained on.
+    """
+    if config.results_dir is None:
         return None
     folder = location(config.results_dir)
-    summary = record.read_summary(folder)
-    if not (folder / record.MODEL).exists():
+    summary = record.read_summary(folder) if exists(folder / record.SUMMARY) else None
+    if summary is not None and not (folder / record.MODEL).exists():
         raise _holds_a_run(folder, record.SUMMARY)
-    stored = deciding_settings(summary["config"], summary.get("data_identity", {}))
-    if difference := changes(stored, deciding_settings(vars(as_begun(config, stored)), data)):
+    can_resume = _has_checkpoints(folder)
+    if summary is None and not can_resume:
+        return None
+    stored = summary["config"] if summary else begun(folder)
+    is_done = summary is not None and not _other_length(stored, config)
+    if can_resume and not is_done:
+        stored = begun(folder) or stored  # it may have been stopped while it was made longer
+    length = _other_length(stored, config)
+    grows = may_grow and _is_longer(stored, config)
+    difference = _differences(stored, config) or ("" if grows else length)
+    if difference := difference or other_data(folder, data):
         raise _holds_a_run(folder, difference)
-    return summary
+    if not (is_done or can_resume):
+        raise InputError(
+            f"The run in {folder} cannot be made longer, since its checkpoints are gone. To start "
+            f"a new run from its model, give --fine_tune={folder} and another --results_dir."
+        )
+    return summary if is_done else None
 
 
 def check_unused(folder: Location, *, resumes: bool = False) -> None:
-    """Refuses a folder with a finished run, or with what a stopped one left unless it `resumes`."""
+    """Refuses a folder with anything that a run has left, unless that run `resumes` and can."""
     is_stopped = _has_checkpoints(folder)
-    taken = [record.SUMMARY] if resumes and is_stopped else [record.SUMMARY, record.MODEL]
-    for name in taken:
+    if resumes and is_stopped:
+        return
+    for name in (record.SUMMARY, record.MODEL):
         if exists(folder / name):
             raise _holds_a_run(folder, name)
-    if is_stopped and not resumes:
+    if is_stopped:
         raise _holds_a_run(folder, record.CHECKPOINTS)
 
 
@@ -130,13 +199,31 @@ def held(config: RunConfig) -> Iterator[None]:
         yield
 
 
-def begin(folder: Location, config: RunConfig, *, resumable: bool) -> None:
-    """Readies a folder for a run that starts at its first step."""
+def begin(folder: Location, config: RunConfig, data: Mapping[str, Any]) -> None:
+    """Readies a folder for a run that starts at its first step, on data of this `identity`."""
     with writing_to(folder):
         if (folder / record.METRICS).exists():  # of a run that reached no checkpoint
             rename(folder / record.METRICS, f"unfinished-{record.METRICS}")
-        if resumable:  # for `folder_for`
-            record.write_json(folder / record.CONFIG, vars(config))
+        if (folder / record.TRACKING).exists():
+            stored = begun(folder)
+            is_other = _differences(stored, config) or _other_length(stored, config)
+            if is_other or other_data(folder, data):
+                (folder / record.TRACKING).unlink()
+
+
+def store_settings(
+    folder: Location, config: RunConfig, data: Mapping[str, Any], *, resumed: bool
+) -> None:
+    """Writes what lets the run be found, resumed and used before it has finished."""
+    settings, stored = vars(config), begun(folder) if resumed else {}
+    if _is_longer(stored, config):
+        notice(
+            f"the run is made longer ({_other_length(stored, config)}). From here on, its learning "
+            "rate is that of a run which was this long from the start."
+        )
+    if stored and "packing" not in stored:  # so that `implied_by` still knows it
+        settings = {name: value for name, value in settings.items() if name != "packing"}
+    record.write_json(folder / record.CONFIG, {**settings, IDENTITY: brief(data)})
 
 
 @contextlib.contextmanager
@@ -154,17 +241,44 @@ def writing_to(folder: Location) -> Iterator[None]:
         ) from error
 
 
+def write_with_room(folder: Location, write: Callable[[], None]) -> None:
+    """Calls `write`, and on a full disk again, once an old checkpoint has made room."""
+    with writing_to(folder):
+        checkpoints_of(folder).with_room(write)
+
+
+def checkpoints_of(folder: Location) -> CheckpointFiles:
+    return CheckpointFiles(folder / record.CHECKPOINTS)
+
+
+def has_trained(folder: Location) -> bool:
+    return _has_checkpoints(folder) or exists(folder / record.MODEL)
+
+
+def _differences(stored: Mapping[str, Any], config: RunConfig) -> str:
+    """Words how `config` differs from a run's `stored` one, in all but its length and its data."""
+    known = deciding_settings({"fine_tune": None, **stored} if stored else {}, {})
+    return changes(known, deciding_settings(vars(as_begun(config, known)), {}))
+
+
+def _other_length(stored: Mapping[str, Any], config: RunConfig) -> str:
+    known = {f"--{name}": stored[name] for name in _LENGTHS if name in stored}
+    return changes(known, {f"--{name}": getattr(config, name) for name in _LENGTHS})
+
+
+def _is_longer(stored: Mapping[str, Any], config: RunConfig) -> bool:
+    """Whether `config` has more epochs than the run, or more steps if that counts in steps."""
+    lengths = [(stored.get(name), getattr(config, name)) for name in _LENGTHS]
+    return any(isinstance(was, int) and now is not None and now > was for was, now in lengths)
+
+
 def _holds_a_run(folder: Location, sign: str) -> InputError:
     return InputError(f"{folder} holds a run already ({sign}). Give another --results_dir.")
 
 
-def _has_trained(folder: Location) -> bool:
-    return _has_checkpoints(folder) or (folder / record.MODEL).exists()
-
-
 def _has_checkpoints(folder: Location) -> bool:
     try:
-        return bool(CheckpointFiles(folder / record.CHECKPOINTS).paths())
+        return bool(checkpoints_of(folder).paths())
     except InputError:  # claiming the folder will say why
         return False
 

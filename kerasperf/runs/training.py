@@ -1,6 +1,7 @@
 """`train` and `benchmark`: from a config, through `model.fit`, to a run record."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -11,22 +12,30 @@ import keras
 from kerasperf import backend
 from kerasperf.analysis import goodput, record
 from kerasperf.analysis.speed import without_nan
-from kerasperf.backend import choice, derived
+from kerasperf.backend import choice, derived, promotion
 from kerasperf.callbacks.throughput.callback import Throughput, share_among_workers
 from kerasperf.callbacks.timeline.callback import Timeline
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
 from kerasperf.distribute.sharding.parts import as_dealt
-from kerasperf.runs import presets, results, step_plan
+from kerasperf.runs import (
+    divergence,
+    evaluations,
+    fine_tuning,
+    presets,
+    results,
+    step_plan,
+    storing,
+)
 from kerasperf.runs.config import PATHS, RunConfig
 from kerasperf.runs.description import describe
 from kerasperf.runs.forward_only import ForwardOnly
 from kerasperf.runs.optimization import create_optimizer, optimizer_class
 from kerasperf.runs.progress import Progress
+from kerasperf.runs.tracking.tracker import Tracker
 from kerasperf.runtime.errors import InputError
-from kerasperf.runtime.files import written_whole
 from kerasperf.runtime.notices import notice
-from kerasperf.runtime.storage.paths import Location, location
+from kerasperf.runtime.storage.paths import Location, absolute, exists, location
 from kerasperf.tasks import task as tasks
 from kerasperf.training.compilation import compile
 from kerasperf.training.job_callbacks import share_weights
@@ -40,39 +49,59 @@ Summary = dict[str, Any]
 def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
     """Trains on the user's data, saves the model, and evaluates it if there is data for that.
 
-    In the folder of a run that was stopped, it does what is left of those.
+    In the folder of a run that was stopped, or that was shorter, it does what is left of those.
     """
-    task = _create_task(config)
-    if not task.has_real_data:
-        raise InputError(
-            f"Training {config.model} needs data: give {task.data_flags}. To time it on synthetic "
-            "data, use `kerasperf benchmark`."
-        )
+    task = _task_with_data(config)
     summary = from_first(lambda: results.trained_before(config, {}))
     if summary is not None:
-        identity = task.training_data().identity
+        identity = task.training_data().identity_in_any_release
         from_first(lambda: results.trained_before(config, identity))
-        if results.PENDING not in summary:
+        if (scores := _stored_scores(task, summary)) is not None:
             notice(
                 f"the run in {config.results_dir} has finished. Nothing is changed. To train "
                 "anew, give another --results_dir."
             )
-            return summary
-    with results.held(config):
+            return {**summary, "metrics": evaluations.with_loss(summary, scores)}
+    with results.held(config), Tracker(config) as tracker:
         if summary is None:
-            model, summary = _fit(task, callbacks, in_epochs=True)
+            model, summary = _fit(task, callbacks, in_epochs=True, tracker=tracker)
+            summary["evaluations"] = from_first(lambda: _evaluations_when_shorter(task))
             # Before the evaluation, so that a fault in its data cannot lose the training.
             _store(task, {**summary, results.PENDING: True}, model)
         else:
-            del summary[results.PENDING]
-            model = _trained_model(task)
+            tracker.start(config, summary["steps"], summary["steps"])
+            model = _trained_model(task, summary)
         began = time.time()
         if task.has_evaluation_data:
-            with explained_errors(task):
-                summary["metrics"].update(without_nan(task.evaluate(model)))
+            scores = score(task, model)
+            evaluations.add(summary, task, evaluations.conditions(task, summary["steps"]), scores)
         summary.update(goodput.with_evaluation(summary, began, job.size()))
         _store(task, summary)
+        tracker.conclude(summary)
     return summary
+
+
+def in_own_folder(configure: results.Configure) -> RunConfig:
+    """The settings of a run that was given no folder, with one in `results/`.
+
+    That is the folder of an earlier run with the same settings and the same data, wherever the
+    data lies now; or else a new one. All workers call it together.
+    """
+    config, found = configure({}), from_first(lambda: results.folders_like(configure))
+    if found:
+        identity = _task_with_data(config).training_data().identity_in_any_release
+        found = from_first(lambda: results.trained_on(found, identity))
+    folder = found[0] if found else from_first(lambda: results.new_folder(config))
+    config = configure(from_first(lambda: results.implied_by(location(folder))))
+    return dataclasses.replace(config, results_dir=absolute(folder))
+
+
+def score(task: tasks.Task[RunConfig], model: Any) -> dict[str, Any]:
+    """The task's metrics for a compiled model. One that has diverged gets none."""
+    with explained_errors(task), divergence.finite_outputs(model, task.config):
+        scores = task.evaluate(model)
+        divergence.require_finite_loss(scores)
+    return without_nan(scores)
 
 
 def benchmark(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
@@ -141,22 +170,55 @@ def _create_task(config: RunConfig) -> tasks.Task[RunConfig]:
     return task
 
 
+def _task_with_data(config: RunConfig) -> tasks.Task[RunConfig]:
+    task = _create_task(config)
+    if not task.has_real_data:
+        raise InputError(
+            f"Training {config.model} needs data: give {task.data_flags}. To time it on synthetic "
+            "data, use `kerasperf benchmark`."
+        )
+    return task
+
+
 def _store(task: tasks.Task[RunConfig], summary: Summary, model: Any = None) -> None:
-    """The summary comes last, since it says that the rest is whole."""
-    if folder := _folder_of(task.config):
-        with results.writing_to(folder):
-            if model is not None:
-                task.save(folder)
-                with written_whole(folder / record.MODEL) as partial:
-                    model.save(partial)
-            record.write_json(folder / record.SUMMARY, summary)
+    if (folder := _folder_of(task.config)) and model is not None:
+        storing.store_model(folder, task, model, summary)
+    elif folder:
+        storing.store_summary(folder, summary)
 
 
-def _trained_model(task: tasks.Task[RunConfig]) -> Any:
-    """The model of a run that was stopped in its evaluation."""
-    notice(f"the model in {task.config.results_dir} is trained; only its evaluation is left.")
+def _stored_scores(task: tasks.Task[RunConfig], summary: Summary) -> dict[str, Any] | None:
+    """Those of a finished run on the evaluation data that it has now, if they are known."""
+    if results.PENDING in summary:
+        return None
+    if not task.has_evaluation_data:
+        return {}
+    wanted = evaluations.conditions(task, summary["steps"])
+    return from_first(lambda: evaluations.known(summary, wanted))
+
+
+def _evaluations_when_shorter(task: tasks.Task[RunConfig]) -> list[Summary]:
+    """Those of a run that had finished before it was made longer."""
+    if (folder := _folder_of(task.config)) is None or not exists(folder / record.SUMMARY):
+        return []
+    summary = record.read_summary(folder)
+    return [{"step": summary.get("steps"), **one} for one in evaluations.listed(summary, task)]
+
+
+def _trained_model(task: tasks.Task[RunConfig], summary: Summary) -> Any:
+    """The model of a run that is still to be evaluated. Its summary is readied for that."""
+    is_pending = summary.pop(results.PENDING, False)
+    left = "only its evaluation is left" if is_pending else "it has no score on this data yet"
+    notice(f"the model in {task.config.results_dir} is trained; {left}.")
+    summary["evaluations"] = evaluations.listed(summary, task)
+    summary["config"] |= {n: vars(task.config)[n] for n in (*PATHS, *task.evaluation_settings)}
     model, path = task.create_model(), location(str(task.config.results_dir), record.MODEL)
-    from_first(lambda: model.set_weights(task.open_model(path).get_weights()))
+
+    def load() -> list[promotion.Place]:
+        model.set_weights((stored := task.open_model(path)).get_weights())
+        return promotion.places_of(stored)
+
+    promotion.promote(model, promotion.parts_at(model, from_first(load)))
     share_weights(model)
     derived.refresh(model)
     compile_model(task, model, "sgd")
@@ -164,13 +226,21 @@ def _trained_model(task: tasks.Task[RunConfig]) -> Any:
 
 
 def _fit(
-    task: tasks.Task[RunConfig], extra: Sequence[Any], *, in_epochs: bool
+    task: tasks.Task[RunConfig],
+    extra: Sequence[Any],
+    *,
+    in_epochs: bool,
+    tracker: Tracker | None = None,
 ) -> tuple[Any, Summary]:
     config, folder = task.config, _folder_of(task.config)
     saves = in_epochs and config.results_dir is not None
     from_first(lambda: results.check_unused(folder, resumes=saves) if folder else None)
     plan = step_plan.from_checkpoint(task) if saves else step_plan.from_start(task)
     config, data, model = task.config, plan.data, task.create_model()
+    if plan.resumed:
+        from_first(lambda: results.trained_before(config, data.identity_in_any_release))
+    elif config.fine_tune is not None:
+        fine_tuning.take_weights(task, model)
     throughput = Throughput(
         folder,
         tensorboard=config.tensorboard and folder is not None,
@@ -188,13 +258,21 @@ def _fit(
         model = ForwardOnly(model, _jit_compile(config), config.steps_per_execution)
         share_among_workers(callbacks)
     else:
-        recipe = presets.for_fine_tuning(config) if task.fine_tunes(model) else config
+        is_trained = (
+            task.fine_tunes(model) and config.fine_tune is None
+        )  # or its rate is low already
+        recipe = presets.for_fine_tuning(config) if is_trained else config
         compile_model(task, model, create_optimizer(recipe, plan.steps, plan.per_epoch))
     if folder and not plan.resumed:
-        results.begin(folder, config, resumable=saves)
+        results.begin(folder, config, data.identity)
+    if folder and saves:
+        storing.store_start(folder, task, data.identity, resumed=plan.resumed is not None)
 
     per_epoch = plan.per_epoch if in_epochs else plan.steps
     steps = plan.steps_taken + plan.end - plan.first
+    if tracker and config.track and saves:
+        tracker.start(config, plan.steps_taken, steps)
+        callbacks.append(tracker)
     dataset = as_dealt(data.dataset) if job.virtual() else data.dataset  # synthetic data too
     if in_epochs:
         dataset = task.over_the_run(model, dataset, plan.steps - plan.end + plan.first, plan.steps)
@@ -209,6 +287,10 @@ def _fit(
         )
     if throughput.summary["skipped_steps"] * config.accumulation_steps >= steps:
         notice("every update was skipped, as its gradients were not finite: nothing was learnt.")
+    examples, loss = task.examples(), _last(history.history.get("loss", []))
+    if in_epochs:
+        with explained_errors(task):
+            divergence.check_trained(model, config, data.dataset, loss)
     summary = {
         **describe(config, model),
         "data": "real" if task.has_real_data else "synthetic",
@@ -216,10 +298,10 @@ def _fit(
         "objects": task.objects,
         **throughput.summary,
         **task.rates(throughput.summary),
-        "examples": task.examples(),
+        "examples": examples,
         "memory_plan": plan_of(model),
         "promoted_layers": [] if config.forward_only else promoted_layers(model),
-        "metrics": {"loss": _last(history.history.get("loss", []))},
+        "metrics": {"loss": loss},
     }
     return model, without_nan(summary)
 

@@ -159,6 +159,12 @@ class Classification(Task[TaskSettings]):
                 f"{folder / STORED}: it lacks the classes or the transform."
             ) from error
 
+    def evaluation_identity(self) -> str | None:
+        return self._data.val.fingerprint() if self._data and self._data.val else None
+
+    def labels(self) -> list[str]:
+        return self._class_names
+
     def check_restored(self, model: Any) -> None:
         if self.own:  # it was fitted to them
             return

@@ -19,6 +19,7 @@ from kerasperf.runtime.errors import InputError, import_extra
 from kerasperf.runtime.storage.paths import Location
 from kerasperf.tasks.predictions import file_lines
 from kerasperf.tasks.settings import TaskSettings
+from kerasperf.tasks.speech_identity import sound_of
 from kerasperf.tasks.task import Task, TrainingData
 
 if TYPE_CHECKING:  # it needs TensorFlow
@@ -111,6 +112,14 @@ class Speech(Task[TaskSettings]):
         self._note_run(folder)
         self._features, self._alphabet = load_settings(folder / STORED)
 
+    def evaluation_identity(self) -> str | None:
+        self._evaluation_batches()  # opens the clips
+        clips = self._evaluation_clips
+        return None if clips is None else clips.digest + sound_of(clips)
+
+    def labels(self) -> list[str]:
+        return [*self._alphabet.characters, ""]  # the blank is last
+
     def check_restored(self, model: Any) -> None:
         stored = (self._features.size, self._alphabet.size)
         if stored != tuple(getattr(model, name, None) for name in ("features", "classes")):
@@ -178,6 +187,7 @@ class Speech(Task[TaskSettings]):
             self.own.check_storable(model := self.create_model())
             self._identity |= self.own.identity(model)
         job.require_same("data", self._identity)
+        self._identity["sound"] = sound_of(clips)
         self._batches = speech.SpeechBatches(
             clips,
             self._features,

@@ -33,12 +33,18 @@ class TrainingData:
         count_objects: As for `Throughput`, where a sample is not the object that is counted.
         identity: JSON values that change with the data's content, but not with its place or the
             number of workers. A run is not resumed on data for which they differ.
+        former_identity: What earlier releases stored in its place, to compare their runs by.
     """
 
     dataset: Iterable[Batch]
     steps_per_epoch: int | None
     count_objects: CountObjects | None = None
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+    former_identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def identity_in_any_release(self) -> dict[str, Any]:
+        return self.former_identity | self.identity
 
 
 class Task(abc.ABC, Generic[Config]):
@@ -151,6 +157,14 @@ class Task(abc.ABC, Generic[Config]):
         """For `restore`: from now on `create_model` gives the model as this run had it."""
         if self.own:
             self.own.run = folder
+
+    def evaluation_identity(self) -> str | None:
+        """A hash of the content that `evaluate` scores. Without one, no stored score is reused."""
+        return None
+
+    def labels(self) -> list[str]:
+        """What each of the model's classes stands for, so that fine-tuning keeps what it can."""
+        return []
 
     def check_restored(self, model: Any) -> None:
         """Raises `InputError` if what `restore` read does not belong to this stored model."""

@@ -1,5 +1,7 @@
 """Machine translation."""
 
+import hashlib
+import json
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ from kerasperf.data.text.pairs import read_pairs
 from kerasperf.distribute import job
 from kerasperf.models import registry
 from kerasperf.runtime.errors import InputError
+from kerasperf.runtime.files import written_whole
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location
 from kerasperf.runtime.text_files import STANDARD_INPUT
@@ -36,7 +39,7 @@ class Translation(Task[TaskSettings]):
 
     objects = "tokens"
     data_flags = "--train_source and --train_target"
-    evaluation_settings = ("beam_size", "length_penalty")
+    evaluation_settings = ("beam_size", "length_penalty", "bleu_tokenizer")
     quality = ("bleu", "max")
 
     def __init__(self, config: TaskSettings) -> None:
@@ -87,7 +90,7 @@ class Translation(Task[TaskSettings]):
             cache_dir=config.cache_dir,
         )
         self._use(self._corpus.vocabulary)
-        identity = {"text and vocabulary": self._corpus.digest, **of_model}
+        identity = {"text": self._corpus.fingerprint(), **of_model}
         job.require_same("data", identity)
         batches = text.TextBatches(
             self._corpus,
@@ -98,7 +101,8 @@ class Translation(Task[TaskSettings]):
             accumulation_steps=config.accumulation_steps,
         )
         dataset = batches.dataset(first_step)
-        return TrainingData(dataset, batches.steps_per_epoch, count_tokens, identity)
+        former = {"text and vocabulary": self._corpus.digest}  # of the files' bytes
+        return TrainingData(dataset, batches.steps_per_epoch, count_tokens, identity, former)
 
     def create_model(self) -> Any:
         config = self.config
@@ -132,13 +136,21 @@ class Translation(Task[TaskSettings]):
 
     def save(self, folder: Location) -> None:
         assert self._vocabulary is not None  # only a run on real data is saved
-        self._vocabulary.save(folder / STORED)
+        with written_whole(folder / STORED) as partial:
+            self._vocabulary.save(partial)
 
     def restore(self, folder: Location | None) -> None:
         if folder is None:
             raise InputError("Give --results_dir: the folder of a trained model.")
         self._note_run(folder)
         self._use(text.Vocabulary.load(folder / STORED))
+
+    def evaluation_identity(self) -> str | None:
+        return hashlib.sha256(json.dumps(self._read_evaluation_pairs()).encode()).hexdigest()
+
+    def labels(self) -> list[str]:
+        pieces = self._vocabulary.spell(range(self._vocabulary_size)) if self._vocabulary else []
+        return [piece or f"\0{number}" for number, piece in enumerate(pieces)]  # such as EOS
 
     @property
     def has_evaluation_data(self) -> bool:

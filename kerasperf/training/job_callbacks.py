@@ -29,10 +29,11 @@ _WRITERS = (
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
 )
+_TRACKERS = ("mlflow", "wandb")  # packages whose callbacks all write
 
 
 def for_this_rank(callbacks: list[Any]) -> list[Any]:
-    """Leaves Keras's callbacks that write or show something to rank 0."""
+    """Leaves Keras's and the trackers' callbacks that write or show something to rank 0."""
     if job.rank() == 0:
         return callbacks
     return [
@@ -40,8 +41,13 @@ def for_this_rank(callbacks: list[Any]) -> list[Any]:
         if isinstance(callback, keras.callbacks.BackupAndRestore)
         else callback
         for callback in callbacks
-        if not isinstance(callback, _WRITERS)
+        if not _writes(callback)
     ]
+
+
+def _writes(callback: Any) -> bool:
+    packages = {kind.__module__.partition(".")[0] for kind in type(callback).__mro__}
+    return isinstance(callback, _WRITERS) or not packages.isdisjoint(_TRACKERS)
 
 
 def run_alone(run: Callable[..., Any], *given: Any, **named: Any) -> Any:
@@ -58,7 +64,7 @@ def evaluating_alone(model: keras.Model, callbacks: list[Any]) -> Iterator[None]
             return run(*given, **named)
 
     with contextlib.ExitStack() as stack:
-        for callback in (one for one in callbacks if isinstance(one, _WRITERS)):
+        for callback in (one for one in callbacks if _writes(one)):
             hooks = {n: getattr(callback, n) for n in dir(type(callback)) if n.startswith("on_")}
             own = {
                 name: functools.partial(hook, method)

@@ -170,6 +170,7 @@ def test_every_flag_has_somewhere_to_go():
     homes = {field.name for field in dataclasses.fields(RunConfig)} | commands.INIT_ARGUMENTS
     used_by_commands = {"input", "workers", "isolate", "all_output", "mpi", "nccl", "force"}
     used_by_commands |= {"backend", "output", "max_restarts", "min_workers", *GROUPS["Measuring"]}
+    used_by_commands |= {"checkpoint", "format"}
     assert set(FLAGS) - homes == used_by_commands
 
 

@@ -116,6 +116,14 @@ class ParallelCorpus:
         ids = np.frombuffer(data, self._dtype)
         return ids[:source_length], ids[source_length:]
 
+    def fingerprint(self) -> str:
+        """A hash of the ids and the vocabulary: the same text has the same in any kind of file."""
+        self._file.seek(0)
+        digest = hashlib.sha256(self.vocabulary.digest.encode())
+        while block := self._file.read(1 << 20):
+            digest.update(block)
+        return digest.hexdigest()
+
     def _tokenise(self, files: "_Files", max_length: int) -> Iterator[bytes]:
         notice(f"tokenising {files.name}.")
         index = bytearray()

@@ -1,0 +1,1 @@
+"""`train --track`: logs a run to MLflow or to Weights & Biases."""
