@@ -17,7 +17,7 @@ _COPY = re.compile(
     r"|[-_. ]+\(?(bak|backup|old|orig|copy|save)( ?\d+)?\)?(?=\.|$| ?\()"
 )
 _COUNTED = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)")
-_NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)")
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*(?:bz2)?)")
 _COMPARED_FIRST = 2**16
 
 
@@ -121,6 +121,8 @@ def _check_numbered(paths: Sequence[str]) -> None:
         is_a_series = found and (first <= 1 or found[2].startswith("0"))  # and not years, say
         if found and is_a_series and (missing := max(shards) + 1 - first - len(shards)):
             raise _missing(example, found.span(2), itertools.count(first), shards, str(missing))
+        if found and first and found[2].startswith("0"):
+            notice(f"the shards begin at {example}. If they count from 0, the first is missing.")
 
 
 def _missing(

@@ -60,6 +60,7 @@ def test_a_copy_is_told_by_its_content(tmp_path, copy):
     ("names", "message"),
     [
         (["t-000.tar", "t-002.tar"], "the first being t-001.tar"),
+        (["t-000.tar.bz2", "t-002.tar.bz2"], "the first being t-001.tar.bz2"),
         (["t-0-of-1", "t-0-of-2", "t-1-of-2"], "sets of different sizes"),
         (["t-0-of-1", "t-0-of-1.v2"], "the same number and other content"),
     ],
@@ -67,3 +68,9 @@ def test_a_copy_is_told_by_its_content(tmp_path, copy):
 def test_other_sets_are_refused(tmp_path, names, message):
     with pytest.raises(InputError, match=message):
         kept(tmp_path, names)
+
+
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_a_set_that_may_lack_its_first_shard_is_pointed_out(tmp_path, first, capsys):
+    kept(tmp_path, [f"t-00{first}.tar", f"t-00{first + 1}.tar"])
+    assert ("the first is missing" in capsys.readouterr().err) == bool(first)

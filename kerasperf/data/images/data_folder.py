@@ -51,6 +51,7 @@ class DataFolder:
         self._shards = find_shards(self.entries, beside_folders=has_folders)
         self._table_files = _tables_among(self.entries)
         self._used: set[str] = set()
+        self._listed: set[tuple[str, str]] = set()  # each table that is used, with the split
         self._has_class_folders = False
         if is_file and (format := format_of(root)):
             shards.mention_if_part(root)
@@ -93,10 +94,7 @@ class DataFolder:
         except Unlabelled as error:
             reason = error
         if self._is_one_split and split == (self._own or TRAIN):
-            self._used |= {entry.path for entry in self.entries}
-            self._has_class_folders = True
-            notice(f"{self.root} is read as the class folders of one split, {split}.")
-            return class_folders(self.root, known)
+            return self._as_class_folders(split, known, [reason] if reason else self.reasons)
         within = find_shards(inside, beside_folders=bool(listing))
         if packed := within.get(split) or within.get(None) or packed:
             return self._open_shards(packed, split)
@@ -128,8 +126,35 @@ class DataFolder:
                 names.append(os.path.basename(packed.paths[0]) + more)
         tables = (path for path in self._table_files if path not in self._used)
         names += [name for name in map(os.path.basename, tables) if splits.split_of(name)]
+        for path in sorted({path for path, _ in self._listed}.intersection(self._table_files)):
+            own = (split for split in self._tables[path] if (path, split) not in self._listed)
+            names += [f"the {split} rows of {os.path.basename(path)}" for split in own]
         if names:
             notice(f"{self.root}: not used: {shown(names)}.")
+
+    def _as_class_folders(
+        self, split: str, known: Collection[str] | None, reasons: Sequence[Unlabelled]
+    ) -> ClassFolders:
+        """Reads `root` itself. `reasons` are why the tables in it were passed over."""
+        if reasons and self._hints.columns:
+            raise reasons[0]
+        listing = class_folders(self.root, known)
+        for name, path in listing.filled.items():
+            is_held_out = splits.is_split(name) and splits.split_of(name) != TRAIN
+            if is_held_out and name not in (known or ()):
+                raise InputError(
+                    f"{path} is named for a split, and would be read as one more class. Move the "
+                    f"class folders into {os.path.join(self.root, split)}."
+                )
+        self._used |= {entry.path for entry in self.entries}
+        self._has_class_folders = True
+        notice(
+            f"{self.root} is read as the class folders of one split, {split}: "
+            f"{shown(list(listing.filled))}."
+        )
+        for reason in reasons:
+            notice(f"a table is not used: {reason}")
+        return listing
 
     def _open_shards(self, packed: Shards, split: str) -> Stored:
         self._used.update(packed.paths)
@@ -152,6 +177,7 @@ class DataFolder:
         if not best:
             return None
         self._used.update(best)
+        self._listed.add((best[0], split))
         table = found[best[0]][split]
         if known and not self.is_required(split) and set(table.labels).isdisjoint(known):
             raise Unlabelled(f"{table.where}: no {split} row has one of the classes as its label.")
@@ -165,8 +191,9 @@ class DataFolder:
         }
 
     def _read(self, path: str, split: str | None) -> dict[str, ListedImages]:
+        guesses = not self._is_one_split or label_table.is_named_for_labels(path)
         try:
-            return label_table.read_table(path, self._hints, split)
+            return label_table.read_table(path, self._hints, split, guesses=guesses)
         except Unlabelled as error:
             self.reasons.append(error)
             return {}

@@ -32,19 +32,35 @@ def may_be_table(name: str) -> bool:
     return bool(found) and not is_note and "submission" not in name.lower()
 
 
-def read_table(path: str, hints: Hints, split: str | None) -> dict[str, ListedImages]:
+def is_named_for_labels(path: str) -> bool:
+    name = os.path.basename(path)
+    return bool(splits.split_of(name) or re.search("(?i)label|annot|class|truth", name))
+
+
+def read_table(
+    path: str, hints: Hints, split: str | None, *, guesses: bool = True
+) -> dict[str, ListedImages]:
     """The images of each split that a table lists.
 
     A row that names no split belongs to `split`. Without that, its path may tell, and otherwise
-    it is for training.
+    it is for training. With `guesses`, the one column beside the image's is the label, whatever
+    its name.
 
     Raises:
         Unlabelled: It is no table of images and labels.
     """
     rows: dict[str, tuple[list[str], list[str], array.array[int]]] = {}
+    first_lines: dict[bool, int] = {}  # of a row that names its split, and of one that does not
     with open_text(path, hints.encoding, max_bytes=tables.MAX_FILE_BYTES) as text:
-        read = _json_rows if json_items.is_json(text) else _table_rows
-        for line, name, label, own in read(text, hints):
+        is_json = json_items.is_json(text)
+        found = _json_rows(text, hints) if is_json else _table_rows(text, hints, guesses)
+        for line, name, label, own in found:
+            if first_lines.setdefault(bool(own), line) == line and len(first_lines) == 2:
+                raise InputError(
+                    f"{path}, line {first_lines[False]}: its split is none of train, val, dev, "
+                    f"eval and test, as that of line {first_lines[True]} is. Write one of those, "
+                    "or give the column another name."
+                )
             if not isinstance(name, str | int) or not (name := str(name).strip()):
                 raise InputError(f"{path}, line {line}: no image file is named.")
             if isinstance(label, list | dict):
@@ -66,8 +82,8 @@ def read_table(path: str, hints: Hints, split: str | None) -> dict[str, ListedIm
     return {own: ListedImages(path, own, *columns) for own, columns in rows.items()}
 
 
-def _table_rows(text: Text, hints: Hints) -> Iterator[_Row]:
-    header, (image, label) = _header(text, hints)
+def _table_rows(text: Text, hints: Hints, guesses: bool) -> Iterator[_Row]:
+    header, (image, label) = _header(text, hints, guesses)
     is_data = bool(_NAMES_AN_IMAGE.search(header.cells[image]))
     names = [] if is_data else list(map(plain_name, header.cells))
     for place in (image, label) if names else ():
@@ -90,7 +106,7 @@ def _table_rows(text: Text, hints: Hints) -> Iterator[_Row]:
         yield line, row[image], row[label], own
 
 
-def _header(text: Text, hints: Hints) -> tuple[Header, list[int]]:
+def _header(text: Text, hints: Hints, guesses: bool) -> tuple[Header, list[int]]:
     """The header, or the first row if there is none, and the columns of image and label."""
     with_image = None
     for row in tables.first_rows(text, ",;\t| "):
@@ -107,7 +123,7 @@ def _header(text: Text, hints: Hints) -> tuple[Header, list[int]]:
         image = labels.place_of(row.cells, labels.IMAGE_NAMES)
         if image is not None and filled[1:] and row.delimiter != " ":
             with_image = with_image or (row, image, filled)
-    if with_image and not hints.columns:
+    if with_image and guesses and not hints.columns:
         row, image, filled = with_image
         split = labels.place_of(row.cells, _SPLIT_NAMES)
         if len(others := [place for place in filled if place not in (image, split)]) == 1:

@@ -27,6 +27,11 @@ from kerasperf.runtime.text_files import open_text
 
 _BOX_KEYS = [f"image/object/bbox/{edge}" for edge in ("ymin", "xmin", "ymax", "xmax")]
 _BOXES = {key: tf.io.RaggedFeature(tf.float32) for key in _BOX_KEYS}
+# A record holds the image itself, and often its file's name beside it.
+_FEATURE_NAMES = (
+    ("imageencoded", "image", "img", "imageraw", "imagebytes", "imagedata", "images", "file"),
+    labels.LABEL_NAMES,
+)
 
 
 def _record_at(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
@@ -44,8 +49,10 @@ def _find_keys(paths: Sequence[str], hints: Hints) -> Keys:
         with contextlib.suppress(BrokenImage):
             names = sorted(record_file.read_features(path, 0))
             places = hints.require(names, path) if hints.columns else None
-            places = places or labels.find_columns(names, hints)
-            return Keys(*(names[place] for place in places)) if places else IMAGENET
+            if places:
+                return Keys(*(names[place] for place in places))
+            image, label = (labels.place_of(names, known) for known in _FEATURE_NAMES)
+            return IMAGENET if image is None or label is None else Keys(names[image], names[label])
     return IMAGENET
 
 

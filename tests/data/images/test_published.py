@@ -115,6 +115,24 @@ def test_class_folders_with_no_split_are_for_training(clean, tmp_path, write):
     assert summary(open_images(root)) == (["cat", "dog", "train"], [train, None])
 
 
+def test_a_table_of_something_else_gives_class_folders_no_labels(clean, tmp_path, capsys):
+    root = copy(clean, tmp_path, train="photos") / "photos"
+    rows = [f"{path.relative_to(root)},By{n % 2}" for n, path in enumerate(root.glob("*/*"))]
+    (root / "credits.csv").write_text("\n".join(["filename,author", *rows]), "utf-8")
+    assert open_images(root).class_names == NAMES
+    assert "a table is not used" in capsys.readouterr().err
+    assert open_images(root, columns="filename,author").class_names == ["By0", "By1"]
+    with pytest.raises(InputError, match="credits.csv has no header with .* filename and autor"):
+        open_images(root, columns="filename,autor")
+
+
+def test_a_test_folder_among_the_classes_is_no_class(clean, tmp_path):
+    root = copy(clean, tmp_path, train="photos") / "photos"
+    shutil.copytree(clean / "val/cat", root / "test")
+    with pytest.raises(InputError, match="test is named for a split"):
+        open_images(root)
+
+
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [("train", "train/train", "holds class folders"), ("train/cat", "train/cat copy", "a copy of")],
@@ -219,6 +237,17 @@ def test_a_contests_test_table_is_not_scored(clean, tmp_path, content, capsys):
     assert "test.csv" in capsys.readouterr().err
 
 
+def test_no_row_changes_its_split_or_is_left_out_unseen(clean, tmp_path, capsys):
+    write_tables(clean, tmp_path, "all.csv", "i", "file,label,set", "{name}.jpg,{label},{split}")
+    content = (table := tmp_path / "all.csv").read_text("utf-8")
+    table.write_text(content.replace(",val", ",test", 1), "utf-8")
+    assert len(open_images(table).val) == 5
+    assert "not used: the test rows of all.csv" in capsys.readouterr().err
+    table.write_text(content.replace(",val", ",holdout"), "utf-8")
+    with pytest.raises(InputError, match="line 14: its split is none of"):
+        open_images(table)
+
+
 def test_names_that_fit_two_folders_are_refused(clean, tmp_path):
     write_tables(clean, tmp_path, "{split}.csv", "big", "file,label", "{name}.jpg,{label}")
     shutil.copytree(tmp_path / "big", tmp_path / "small")
@@ -282,7 +311,8 @@ def write_tfds(path, part):
     records = []
     for key, data, label in part:
         features = (record := tf.train.Example()).features.feature
-        features["id"].bytes_list.value.append(key.encode())
+        for name in ("id", "file_name", "image/filename", "image_name"):
+            features[name].bytes_list.value.append(key.encode())
         features["image"].bytes_list.value.append(data)
         features["label"].int64_list.value.append(label)
         records.append(record.SerializeToString())
@@ -303,7 +333,12 @@ SHARDS = [
 def test_shards_give_the_batches_of_class_folders(clean, tmp_path, raw, format, name):
     data, plain = open_images(write_shards(clean, tmp_path, format, name)), open_images(clean)
     assert (data.class_names, len(data.train)) == (NAMES, 12)
-    assert batch_of(data.val, raw()) == batch_of(plain.val, raw())
+    images, labels = batch_of(plain.val, raw())
+    assert batch_of(data.val, raw()) == (images, labels)
+    workers = (data.val.for_evaluation(raw(), 2, rank=rank, size=2).dataset for rank in (0, 1))
+    parts = [part for dataset in workers for part in dataset.as_numpy_iterator()]
+    seen = [pair for x, y in parts for pair in zip(x.tolist(), y.tolist(), strict=True)]
+    assert sorted(seen) == sorted(zip(images, labels, strict=True))
 
 
 @pytest.mark.parametrize(
