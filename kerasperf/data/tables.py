@@ -13,6 +13,7 @@ LINES_TO_HEADER = 50
 MAX_FILE_BYTES = 2**31  # of a list of examples, whose paths are held in memory
 
 _DELIMITERS = ",;\t|"
+_GOES_ON_AFTER_QUOTES = re.compile(r' *"(?:[^"]|"")*+"\s*\S')  # as in "Stop," he said.
 _SPELLING = re.compile(r"[\W_]")
 
 
@@ -142,7 +143,7 @@ def check_closed(row: list[str], names_a_file: re.Pattern[str], where: str) -> N
 
 
 def _with_stray_quotes_escaped(lines: Iterator[str], header: Header) -> Iterator[str]:
-    """Most programs that write tabs quote nothing, so a sentence may begin with a lone quote."""
+    """Most programs that write tabs quote nothing, so a sentence may begin with a quote."""
     delimiter, width = header.delimiter, len(header.cells)
     for line, following in itertools.pairwise(itertools.chain(lines, [""])):
         cells = line.rstrip("\n").split(delimiter) if '"' in line else []
@@ -150,6 +151,7 @@ def _with_stray_quotes_escaped(lines: Iterator[str], header: Header) -> Iterator
         if len(cells) == width and not goes_on:
             ended = line.rstrip("\n") + "\n"
             parsed = next(csv.reader([ended], delimiter=delimiter, skipinitialspace=True))
-            if len(parsed) != width or parsed[-1].endswith("\n"):
+            is_open = len(parsed) != width or parsed[-1].endswith("\n")
+            if is_open or any(map(_GOES_ON_AFTER_QUOTES.match, cells)):
                 line = delimiter.join('"' + cell.replace('"', '""') + '"' for cell in cells) + "\n"
         yield line

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ _STREAMED_BYTES = 0x7F00_0000  # a program that writes to a pipe puts a size abo
 _OPUS_RATES = (8_000, 12_000, 16_000, 24_000, 48_000)
 _RUN_UP_SECONDS = 0.5  # that a decoder needs, after a seek, to give what it would have anyway
 _MOST_LOST = 0.05  # of an MP3, where the tags between joined files do not decode
+_TAG = re.compile(rb"(?s)(?:TAG.{125})?ID3[\x02-\x04]\x00.([\x00-\x7f]{4})")  # up to its size
 
 
 class BrokenAudio(Exception):
@@ -173,6 +175,9 @@ def _check_whole(file: BinaryIO, promised: int, size: int) -> None:
         name, length = struct.unpack("<4sI", os.pread(descriptor, 8, place))
         if name == b"data":
             promised, size = length, size - place - 8
+            end = 8 + int.from_bytes(os.pread(descriptor, 4, 4), "little")
+            if os.pread(descriptor, 4, end) == b"RIFF":
+                raise BrokenAudio("it is several WAV files end to end; join them with sox")
             break
         place += 8 + length + length % 2
     if size + 1 < promised < _STREAMED_BYTES:
@@ -181,19 +186,31 @@ def _check_whole(file: BinaryIO, promised: int, size: int) -> None:
 
 def _frames(stream: Any) -> Iterator[Any]:
     damaged = _library("av").InvalidDataError
-    lost = 0
+    is_mp3, lost, tag_end = stream.container.format.name == "mp3", 0, 0
     for packets, packet in enumerate(stream.container.demux(stream)):
+        # The tag of a joined file may hold a picture, in which FFmpeg finds false frames.
+        if is_mp3 and packet.size and (tag := _TAG.match(bytes(packet))):
+            size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[1])))
+            tag_end = (packet.pos or 0) + tag.end() + size
+        if packet.size and (packet.pos or 0) < tag_end:
+            yield _silence(stream, packet)
+            continue
         try:
             yield from packet.decode()
         except damaged:
             lost += 1
-            if stream.container.format.name != "mp3" or lost > 2 + _MOST_LOST * packets:
+            if not is_mp3 or lost > 2 + _MOST_LOST * packets:
                 raise
-            samples = round((packet.duration or 0) * stream.time_base * stream.rate)
-            silence = np.zeros((1, max(1, samples)), np.float32)
-            frame = _library("av").AudioFrame.from_ndarray(silence, "flt", "mono")
-            frame.sample_rate, frame.pts = stream.rate, packet.pts
-            yield frame
+            yield _silence(stream, packet)
+
+
+def _silence(stream: Any, packet: Any) -> Any:
+    """A frame in place of `packet`, so that what follows keeps its time."""
+    samples = round((packet.duration or 0) * stream.time_base * stream.rate)
+    zeros = np.zeros((1, max(1, samples)), np.float32)
+    frame = _library("av").AudioFrame.from_ndarray(zeros, "flt", "mono")
+    frame.sample_rate, frame.pts = stream.rate, packet.pts
+    return frame
 
 
 def _blocks(stream: Any, span: Span) -> Iterator[tuple[int, np.ndarray]]:

@@ -123,6 +123,11 @@ def _times(values: Mapping[str, Any], where: str) -> tuple[float | None, float |
         duration = None  # a whole file's header gives it
     if offset is not None and duration is not None:
         return offset, duration, False
+    if offset is not None and seconds_in(values, "start", where) not in (None, offset):
+        raise InputError(
+            f"{where}: `offset` is where a clip begins, but another column gives another start. "
+            "If `offset` is where it ends, name it `end`."
+        )
     end = seconds_in(values, "end", where)
     if end is None:
         if start is None and str(values.get("in_samples") or "").strip():

@@ -31,6 +31,11 @@ def read_manifest(path: str, hints: Hints | None = None, held_out: bool = False)
     entries = list(_read_folder(path, hints, held_out) if is_dir(path) else _read_file(path, hints))
     if not entries:
         raise InputError(f"{path} lists no clips.")
+    if held_out and is_dir(path):
+        source = entries[0].source
+        names = source[len(os.path.dirname(path.rstrip("/"))) :].split("/")
+        if set(map(splits.split_of, names)).isdisjoint(splits.HELD_OUT):
+            notice(f"{path} has no dev or test split, so all of its clips are scored.")
     return entries
 
 

@@ -104,6 +104,21 @@ def test_joined_files_are_read_whole(files, tmp_path, name, count):
     assert distance(part, signal[6 * RATE :][:9000]) < 0.005
 
 
+@pytest.mark.parametrize("last_tag", [b"", b"TAG" + bytes(125)], ids=["ID3v2", "both"])
+def test_a_picture_between_joined_mp3s_is_no_sound(files, tmp_path, last_tag):
+    tag = b"ID3\3\0\0\0\4\0\0" + np.random.default_rng(0).bytes(4 << 14)
+    (path := tmp_path / "a.mp3").write_bytes((tag + (files / "mp3").read_bytes() + last_tag) * 2)
+    signal = whole(path)
+    assert np.sum(signal**2) == pytest.approx(2 * np.sum(whole(files / "mp3") ** 2), rel=0.01)
+    assert len(signal) / RATE < 2 * TIME[-1] + 1
+
+
+def test_joined_wavs_are_not_read_in_part(files, tmp_path):
+    (tmp_path / "a.wav").write_bytes((files / "wav").read_bytes() * 2)
+    with pytest.raises(BrokenAudio, match="several WAV files"):
+        whole(tmp_path / "a.wav")
+
+
 def test_joined_mp3s_may_differ_in_rate_and_channels(files, tmp_path):
     soundfile.write(path := tmp_path / "a.mp3", np.stack([SWEEP[::3]] * 2, 1), RATE // 3)
     path.write_bytes((files / "mp3").read_bytes() + path.read_bytes())

@@ -14,7 +14,7 @@ from kerasperf import InputError
 from kerasperf.data import tables
 from kerasperf.data.speech import Recordings, manifests
 
-TEXTS = ['"It is late, he said.', "Good day.", '"Go home.', 'He said "no"']
+TEXTS = ['"It is late, he said.', '"Good" day.', '"Go home.', 'He said "no"']
 RAMP = np.arange(24000, dtype="float32") / 2**15
 
 
@@ -47,19 +47,22 @@ def test_common_voice(tmp_path, plain, capsys):
     for path in (folder / "train.tsv", folder, tmp_path):
         assert Recordings(path).digest == plain
     assert texts_of(Recordings(folder, held_out=True)) == TEXTS[1:2]
-    assert "For scoring, it is read from dev.tsv" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "For scoring, it is read from dev.tsv" in said and "all of its clips" not in said
     (folder / "train.tsv").unlink()
     with pytest.raises(InputError, match="has no train.tsv"):
         Recordings(folder)
 
 
 @pytest.mark.parametrize("row", ["LJ-{0}|In 1850|{1}", "LJ-{0}|{1}", "wavs/LJ-{0}.wav|{1}||"])
-def test_ljspeech(tmp_path, plain, row):
+def test_ljspeech(tmp_path, plain, row, capsys):
     for number, text in enumerate(TEXTS):
         write_clip(tmp_path / f"LJSpeech-1.1/wavs/LJ-{number}.wav", text)
     rows = [row.format(*numbered) for numbered in enumerate(TEXTS)]
     table = write_lines(tmp_path / "LJSpeech-1.1/metadata.csv", rows)
     assert Recordings(tmp_path).digest == Recordings(table).digest == plain
+    assert Recordings(tmp_path / "LJSpeech-1.1", held_out=True).digest == plain
+    assert "all of its clips are scored" in capsys.readouterr().err
     assert Recordings(table, columns="1,2").text(0) == rows[0].split("|")[1]
 
 
@@ -167,6 +170,7 @@ def test_start_and_end_select_what_offset_and_duration_do(tmp_path, header, rows
         ("start,end", "8000,16000", "it is 3.00 s long"),
         ("start,stop,duration", "0,8000,1", "`duration` is 1"),
         ("start_sample,end_sample", "0,8000", "in samples or frames"),
+        ("onset,offset", "1,2", "If `offset` is where it ends"),
         ("start,end", "soon,1", "`start` must be a number"),
     ],
 )
