@@ -48,9 +48,9 @@ codecs.register_error(_MARKING, _marked)
 
 
 def encoding_of(head: bytes, named: str | None = None) -> str:
-    """The encoding of a text that begins with `head`. `named` is for one that does not tell."""
+    """The encoding of a text that begins with `head`. Only a byte-order mark overrules `named`."""
     told = json.detect_encoding(head)  # by a byte-order mark, or the zeros of wide characters
-    return named if named and told == "utf-8" else told
+    return told if told in ("utf-8-sig", "utf-16", "utf-32") else named or told
 
 
 def check_encoding(name: str | None) -> None:
@@ -113,7 +113,7 @@ def open_text(
 
     Args:
         path: The file.
-        encoding: That of a file which does not tell its own; by default UTF-8.
+        encoding: That of a file with no byte-order mark; by default UTF-8.
         newline: As for `open`.
         max_bytes: The limit on its size, also when decompressed.
         cure: What to advise for bytes that do not decode.

@@ -10,7 +10,7 @@ from kerasperf.data.parquet import is_parquet, open_parquet
 from kerasperf.data.tables import Hints, listed
 from kerasperf.data.text.lines import cleaned, paired_lines
 from kerasperf.data.text.pair_columns import find_columns, find_keys
-from kerasperf.data.walking import is_folder, visible_entries
+from kerasperf.data.walking import Entry, is_folder, visible_entries
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import PathLike, absolute, checked, is_dir, is_file
@@ -18,7 +18,7 @@ from kerasperf.runtime.text_files import Text, open_text
 
 Pair = tuple[str, str]
 
-_TABLE_NAME = re.compile(r"(?i).*\.(parquet|(tsv|csv|jsonl|ndjson)(\.(gz|bz2|xz))?)")
+_TABLE_NAME = re.compile(r"(?i).*\.(parquet|(tsv|csv|jsonl|ndjson|(?P<json>json))(\.(gz|bz2|xz))?)")
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'
 _QUOTED_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n?")
 _ROWS_AT_ONCE = 1024
@@ -73,9 +73,11 @@ def _table_files(path: str, held_out: bool) -> list[str]:
     if not is_dir(path):
         shards.mention_if_part(path)
         return [path]
-    entries = (entry for entry in visible_entries(path) if not is_folder(entry))
-    named = (entry for entry in entries if _TABLE_NAME.fullmatch(shards.original_name(entry.name)))
-    split_of = {entry.path: splits.split_of(entry.name) for entry in named}
+    entries = visible_entries(path)
+    split_of = {e.path: splits.split_of(e.name) for e in entries if _may_hold_pairs(e)}
+    inner = [entry.path for entry in entries if is_folder(entry)]
+    if not split_of and len(inner) == 1 and not os.path.islink(inner[0]):  # such as data/
+        return _table_files(inner[0], held_out)
     split = splits.chosen(set(split_of.values()), held_out)
     if not (files := [file for file, own in split_of.items() if own == split]):
         wanted = "validation or test" if held_out else "train"
@@ -84,7 +86,19 @@ def _table_files(path: str, held_out: bool) -> list[str]:
         raise InputError(f"{path} holds pairs in several forms. Give one of {listed(files)}.")
     if len(files) < len(split_of):
         notice(f"{path} has several splits. It is read from {os.path.basename(files[0])} on.")
-    return shards.whole_set(files)
+    elif held_out and not split and splits.split_of(os.path.basename(path)) not in splits.HELD_OUT:
+        notice(f"{path} has no validation or test split, so all of its pairs are scored.")
+    files = shards.whole_set(files)
+    names = list(map(os.path.basename, files))
+    if len({re.sub(r"(?s)\d+[-_]of[-_].*|\d+", "", name) for name in names}) > 1:
+        notice(f"{path}: these are read as one corpus: {listed(names)}.")
+    return files
+
+
+def _may_hold_pairs(entry: Entry) -> bool:
+    """A .json file that is named for no split describes the data."""
+    found = not is_folder(entry) and _TABLE_NAME.fullmatch(shards.original_name(entry.name))
+    return bool(found and (not found["json"] or splits.is_split(re.split(r"[-.]", entry.name)[0])))
 
 
 def _read_table(path: str, hints: Hints) -> Iterator[Pair]:

@@ -90,6 +90,26 @@ def test_a_folder_of_parquet_shards(tmp_path, capsys):
         read(tmp_path, "en,de")
 
 
+def test_a_downloaded_folder_tells_what_is_read_of_it(tmp_path, capsys):
+    root = tmp_path / "opus"
+    (folder := root / "data").mkdir(parents=True)
+    (root / "dataset_infos.json").write_text("{}")
+    (folder / "train.json").write_text(FORMS["roles.jsonl"][0])
+    assert read(root) == PAIRS and not capsys.readouterr().err
+    (folder / "train-small.json").write_text('{"source": "a", "target": "b"}')
+    assert read(root) == [("a", "b"), *PAIRS]
+    assert "one corpus: 'train-small.json', 'train.json'" in capsys.readouterr().err
+    (root / "all.jsonl").write_text(FORMS["roles.jsonl"][0])
+    assert read(root, held_out=True) == PAIRS
+    assert "all of its pairs are scored" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_named_encoding_wins_over_a_guess_from_the_first_letter(tmp_path, encoding):
+    (path := tmp_path / "pairs").write_bytes("一只狗\tA dog\n".encode(encoding))
+    assert list(read_pairs(path, None, Hints(encoding))) == [("一只狗", "A dog")]
+
+
 def test_a_table_is_the_same_corpus_as_its_two_files(tmp_path):
     for name, template in {"en": "{0}", "de": "{1}", "tsv": "{}\t{}"}.items():
         (tmp_path / name).write_text(lines(template), "utf-8")
