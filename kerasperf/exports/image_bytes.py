@@ -12,6 +12,11 @@ _ENTRY_BYTES = 12  # a tag, a type, a count, and at byte 8 the value
 _ORIENTATION = 0x0112
 # For each orientation from 1 to 8: whether to transpose, then to flip the rows and the columns.
 _TURNS = [[0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]]
+# A GIF up to its first frame's block of options, and the block that follows.
+_GIF_OPTIONS = r"^(GIF89a\C*?)!\C\x04\C{4}\x00([,!])"
+# Places in a BMP file. Its palette follows the header, which begins with its own length.
+_HEADER, _COMPRESSION, _MASKS = 14, 30, 54
+_HAS_MASKS = 3
 
 
 def decode_upright(data: tf.Tensor, enough: int) -> tf.Tensor:
@@ -35,8 +40,28 @@ def _jpeg(data: tf.Tensor, enough: int) -> tf.Tensor:
 
 
 def _other(data: tf.Tensor) -> tf.Tensor:
-    pixels = tf.io.decode_image(data, expand_animations=False)
-    return tf.gather(pixels, tf.where(tf.shape(pixels)[2] < 3, 0, [0, 1, 2]), axis=2)
+    opaque = tf.strings.regex_replace(data, _GIF_OPTIONS, r"\1\2", replace_global=False)
+    pixels = tf.io.decode_image(opaque, expand_animations=False)  # or what is clear turns black
+    return tf.cond(
+        tf.strings.substr(data, 0, 2) == b"BM",
+        lambda: _bitmap_colours(data, pixels),
+        lambda: tf.gather(pixels, tf.where(tf.shape(pixels)[2] < 3, 0, [0, 1, 2]), axis=2),
+    )
+
+
+def _bitmap_colours(data: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+    """TensorFlow takes a BMP's bytes for grey or for BGRA, whatever its palette or masks say."""
+    head = tf.io.decode_raw(data, tf.uint8, fixed_length=2048)
+    start = _HEADER + tf.cast(head[_HEADER], tf.int32)
+    palette = tf.reshape(head[start : start + 1024], [256, 4])[:, 2::-1]
+    masks = tf.cast(tf.reshape(head[_MASKS : _MASKS + 12], [3, 4]), tf.int32)
+    masked = tf.gather([2, 1, 0, 3], tf.argmax(masks, axis=1))
+    channels = tf.where(head[_COMPRESSION] == _HAS_MASKS, masked, [0, 1, 2])
+    return tf.cond(
+        tf.shape(pixels)[2] == 1,
+        lambda: tf.gather(palette, tf.cast(pixels[..., 0], tf.int32)),
+        lambda: tf.gather(pixels, channels, axis=2),
+    )
 
 
 def _orientation(data: tf.Tensor) -> tf.Tensor:

@@ -22,7 +22,7 @@ def pipeline(
     def classify(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         images = _from_pixels(inputs, view) if portable else _from_bytes(inputs, view)
         chances = tf.nn.softmax(tf.cast(model(images, training=False), tf.float32))
-        names = tf.constant([name.encode(errors="replace") for name in class_names])
+        names = tf.constant([name.encode(errors="backslashreplace") for name in class_names])
         best = tf.argmax(chances, axis=1, output_type=tf.int32)
         return {"classes": tf.gather(names, best), "probabilities": chances}
 

@@ -23,10 +23,12 @@ import kerasperf as kp
 from kerasperf.cli.main import main
 from kerasperf.data.images.transform import ImageTransform
 from kerasperf.data.speech import Alphabet, Features
-from kerasperf.exports import conversion, images, speech
+from kerasperf.data.text.vocabulary import UNK, Vocabulary
+from kerasperf.exports import conversion, images, speech, translation
 from kerasperf.exports.formats import FORMATS
 from kerasperf.models import image_parts
 from kerasperf.models.deepspeech import DeepSpeech2
+from kerasperf.models.gnmt import GNMT
 from kerasperf.models.jasper import Jasper
 from kerasperf.models.transformer import Transformer
 from kerasperf.runs import stored
@@ -144,7 +146,7 @@ def sentences(tmp_path_factory):
         lambda usual: Transformer(usual.vocabulary_size, 32, 8, 2, 1, sharing="none"),
         **settings,
     )
-    text = "\ufeffa red dog\r\n\r\n  ro\u0308ter\tHund?\r\n" + "a dog. ein roter Hund. " * 2
+    text = "\ufeffa red dog\r\n\r\n  ro\u0308ter\tHu\ufeffnd?\r\n" + "a dog. ein roter Hund. " * 2
     (folder / "text").write_bytes(text.encode())
     return config, text, list(stored.predict(config, str(folder / "text")))
 
@@ -155,6 +157,20 @@ def test_text_becomes_its_translation(sentences, format, tmp_path):
     assert len(set(wanted)) == 4 and wanted[1] == ""
     export_run(config, tmp_path / "out", format=format)
     assert run_example(tmp_path / "out", text=text) == wanted
+
+
+@pytest.mark.parametrize("format", ["litert", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_gnmt_is_converted_with_its_search(format, tmp_path):
+    vocabulary = Vocabulary.train([("a red dog", "ein roter Hund")], 30)
+    model, rng = GNMT(vocabulary.size, 8, 2, sharing="none"), np.random.default_rng(0)
+    model.set_weights([rng.normal(0, 1, w.shape) for w in model.get_weights()])
+    search = kp.models.BeamSearch(model, 2)
+    conversion.convert(translation.pipeline(model, search, vocabulary, 20), format, tmp_path)
+    predict = importlib.import_module(f"kerasperf.exports.shipped.run_{format}").load(tmp_path)
+    sources = vocabulary.encode(["ein roter Hund", "a"])
+    for source, wanted in zip(sources, search(sources), strict=True):
+        (found,) = predict(pieces=np.int32([source[1:-1]]))["translations"]
+        assert found[found >= 0].tolist() == [i for i in wanted if i >= UNK] != []
 
 
 def classifier(*layers):

@@ -1,6 +1,7 @@
 """Each stage in the graph against the NumPy, Pillow or Python code that `predict` runs."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -36,7 +37,10 @@ def test_an_image_is_turned_as_pillow_turns_it(kind, order):
 
 @pytest.mark.parametrize(
     "kind, mode",
-    [("PNG", "LA"), ("PNG", "P"), ("WEBP", "RGBA"), ("BMP", "RGB"), ("GIF", "P"), ("JPEG", "CMYK")],
+    [
+        *[("PNG", "LA"), ("PNG", "P"), ("WEBP", "RGBA"), ("JPEG", "CMYK")],
+        *[("BMP", "RGB"), ("BMP", "RGBA"), ("BMP", "P"), ("BMP", "L"), ("GIF", "P")],
+    ],
 )
 def test_every_kind_of_image_becomes_rgb(kind, mode):
     file = io.BytesIO()
@@ -44,6 +48,22 @@ def test_every_kind_of_image_becomes_rgb(kind, mode):
     image.convert(mode).save(file, kind, lossless=True)
     wanted = np.float32(Image.open(file).convert("RGBA"))[..., :3]
     np.testing.assert_allclose(decode_upright(file.getvalue(), 9), wanted, atol=1)
+
+
+def test_what_is_clear_in_a_gif_keeps_its_colour():
+    file, pixels = io.BytesIO(), np.uint8([[0, 1], [1, 0]])
+    image, palette = Image.fromarray(pixels), np.uint8([[250, 240, 230], [10, 20, 30]])
+    image.putpalette(palette.tobytes())
+    image.save(file, "GIF", transparency=0)
+    np.testing.assert_array_equal(decode_upright(file.getvalue(), 9), palette[pixels])
+
+
+def test_a_bitmap_s_masks_tell_the_order_of_its_channels():
+    masks = struct.pack("<4I", 0xFF << 24, 0xFF << 16, 0xFF << 8, 0)
+    header = struct.pack("<IiiHHI20x", 56, 1, 1, 1, 32, 3) + masks
+    data = b"BM" + struct.pack("<I4xI", 74, 70) + header + bytes([0, 30, 20, 10])
+    assert Image.open(io.BytesIO(data)).getpixel((0, 0)) == (10, 20, 30)
+    np.testing.assert_array_equal(decode_upright(data, 9), [[[10, 20, 30]]])
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([1.0, 0.875, 0.3]))

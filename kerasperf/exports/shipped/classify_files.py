@@ -14,7 +14,11 @@ def classify(data: bytes) -> tuple[str, float]:
     return found["classes"][0].decode(), found["probabilities"][0].max()
 
 
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 if __name__ == "__main__":
     for path in sys.argv[1:] or sys.exit(__doc__):
         name, probability = classify(Path(path).read_bytes())
-        print(f"{path}\t{name}\t{probability:.4f}")
+        print(printable(path), printable(name), f"{probability:.4f}", sep="\t")

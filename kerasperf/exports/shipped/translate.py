@@ -21,7 +21,7 @@ predict = runtime.load(FOLDER)
 
 def encode(text: str) -> list[int]:
     """Cleans the text as the training text was cleaned."""
-    words = re.sub("[\x00-\x1f\x7f-\x9f\u200b\u2581]", " ", text).split()
+    words = re.sub("[\x00-\x1f\x7f-\x9f\u200b\u2581]", " ", text).replace("\ufeff", "").split()
     return vocabulary.encode(unicodedata.normalize("NFC", " ".join(words)))
 
 
@@ -46,5 +46,5 @@ def translate(lines: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    while lines := [line.decode("utf-8-sig") for line in itertools.islice(sys.stdin.buffer, BATCH)]:
+    while lines := [line.decode() for line in itertools.islice(sys.stdin.buffer, BATCH)]:
         print(*translate(lines), sep="\n", flush=True)

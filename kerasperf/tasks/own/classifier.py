@@ -140,6 +140,8 @@ def _input_of(model: keras.Model, name: str, config: TaskSettings) -> _Input:
 
 def _given(images: Any, wanted: _Input, is_bgr: bool) -> Any:
     """Turns the task's images into the model's."""
+    if len(images.shape) == 3:  # they are its own: Keras traces those too, for a SavedModel
+        return images
     axis = -1 if wanted.data_format == "channels_last" else 1
     if wanted.channels == 1 and images.shape[axis] == 3:
         shares = _GREY if axis == -1 else _GREY[:, None, None]
@@ -151,7 +153,7 @@ def _given(images: Any, wanted: _Input, is_bgr: bool) -> Any:
         images = ops.image.resize(
             ops.cast(images, "float32"), sides, data_format=wanted.data_format
         )
-    return images if wanted.has_channel_axis or len(images.shape) == 3 else images[..., 0]
+    return images if wanted.has_channel_axis else images[..., 0]
 
 
 def _scale_of(model: keras.Model, found: Probe, name: str, trains: bool) -> str:
