@@ -112,6 +112,11 @@ def explain_timeout(
 
 
 def rank_blamed_in(text: str) -> int | None:
-    """The rank that froze or got stuck, if `text` has such an explanation of a timeout."""
-    found = re.search(r"the job ends after a wait of \S+ s: ranks? (\d+)", text)
-    return int(found[1]) if found else None
+    """The rank that froze, got stuck or never came, if `text` tells of such a timeout."""
+    pattern = (
+        r"the job ends after a wait of \S+ s: ranks? (\d+)"
+        r"|The job cannot start: ranks? (\d+)[^.]* did not join"
+        r"|Rank (\d+) did not answer at "
+    )
+    found = re.search(pattern, text)
+    return int(next(filter(None, found.groups()))) if found else None

@@ -109,8 +109,10 @@ def _run_until_done(whole: Plan, roster: Roster | None, max_restarts: int) -> in
         if roster:
             used = [whole.variables[slot] for slot in roster.used()]
             plan = dataclasses.replace(whole, variables=used, absent=roster.absent())
-        ending, was_signalled = _supervise(plan)
-        if ending.code in (0, BAD_INPUT) or was_signalled:
+        ending, signals = _supervise(plan)
+        if signals and ending.code:  # even if the job had failed, or stopped to grow, just before
+            return 128 + signals[0]
+        if ending.code in (0, BAD_INPUT):
             return ending.code
         if roster and roster.goes_on(ending):
             continue
@@ -123,7 +125,9 @@ def _run_until_done(whole: Plan, roster: Roster | None, max_restarts: int) -> in
 def _virtual_workers(workers: int, given: int | None, *, is_elastic: bool) -> dict[str, str]:
     if given is not None:
         check_count("virtual_workers", given, workers)
-    elif is_elastic and not os.environ.get(variables.VIRTUAL_WORKERS):
+    elif is_elastic and os.environ.get(name := variables.VIRTUAL_WORKERS):
+        check_count(name, variables.whole_number(os.environ, name), workers)
+    elif is_elastic:
         given = workers
     return {} if given is None else {variables.VIRTUAL_WORKERS: str(given)}
 
@@ -163,8 +167,8 @@ def _require_joinable(outer: Placement, isolate: bool | None) -> None:
         )
 
 
-def _supervise(plan: Plan) -> tuple[Ending, bool]:
-    """Runs the job once. Returns how it ended, and whether this process was asked to stop."""
+def _supervise(plan: Plan) -> tuple[Ending, list[int]]:
+    """Runs the job once. Returns how it ended, and the signals that asked this process to stop."""
     # The supervisor does the work. It sees this pipe close even if this process is killed.
     reader, writer = os.pipe()
     answer, answering = os.pipe()
@@ -178,14 +182,17 @@ def _supervise(plan: Plan) -> tuple[Ending, bool]:
         open(answer, "rb") as answers,
         _passing_signals(writer) as signals,
     ):
+        # Until it has its handlers, Ctrl-C would end it with a traceback.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             process = subprocess.Popen(program, pass_fds=[reader, answering])
         finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(reader)
             os.close(answering)
         told, code = answers.read(), process.wait()
     ending = Ending(**json.loads(told)) if told else Ending(code if code >= 0 else 128 - code)
-    return ending, bool(signals)
+    return ending, signals
 
 
 def divide_host(workers: int, outer: Placement | None = None) -> list[dict[str, str]]:

@@ -4,6 +4,7 @@ A slot is the place of one worker: its GPU, if there are any, and its share of t
 the machine stays with its slot. A fault of the program shows on whichever slot runs that code.
 """
 
+import collections
 import dataclasses
 import math
 import time
@@ -59,15 +60,20 @@ class Roster:
             for number in ending.returning:
                 self._take_back(self._slots[number])
             return self._announce("the job has saved its work, to grow")
-        blamed = None if ending.rank is None else self._slots[self.used()[ending.rank]]
+        used = self.used()
         if lost := self._leave_out_lost_gpus():
             return self._announce(f"{', '.join(lost)} no longer answer{'s' * (len(lost) == 1)}")
-        if blamed is None:
+        if ending.rank is None:
             return False
-        if ending.error and self._errors.setdefault(ending.error, blamed) is not blamed:
-            notice("two workers have failed with the same error, so fewer workers would not help.")
-            return False
-        return self._after_death(blamed, f"rank {ending.rank}")
+        if ending.error:
+            self._errors[ending.error].add(used[ending.rank])
+            # Ranks that cannot start, and that the smallest job lacks, are cheap to try without.
+            if ending.has_trained or ending.rank < self._least:
+                self._lasting.add(ending.error)
+            if len(self._errors[ending.error]) > 1 and ending.error in self._lasting:
+                notice("two workers failed with the same error, so fewer workers would not help.")
+                return False
+        return self._after_death(self._slots[used[ending.rank]], f"rank {ending.rank}")
 
     def _after_death(self, slot: _Slot, name: str) -> bool:
         now = time.monotonic()
@@ -110,7 +116,8 @@ class Roster:
 
     def _forget_failures(self) -> None:
         self._failures = self._failures_at_least = 0
-        self._errors: dict[str, _Slot] = {}  # where each first showed
+        self._errors: dict[str, set[int]] = collections.defaultdict(set)  # the slots that had each
+        self._lasting: set[str] = set()  # those that a smaller job would have too
 
     def _announce(self, cause: str) -> bool:
         self._starts += 1

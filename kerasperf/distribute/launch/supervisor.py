@@ -59,6 +59,7 @@ class Ending:
         code: Its exit code.
         rank: The worker that caused its failure, counted on this host.
         error: That one's exception or message, without its numbers. Empty if it just died.
+        has_trained: Whether an elastic job took a step under a `Checkpoint`.
         saved_steps: How far an elastic job's checkpoints had come.
         returning: The slots for which it has saved its work and stopped.
     """
@@ -66,6 +67,7 @@ class Ending:
     code: int
     rank: int | None = None
     error: str = ""
+    has_trained: bool = False
     saved_steps: int = 0
     returning: list[int] = dataclasses.field(default_factory=list)
 
@@ -97,6 +99,7 @@ class Supervisor:
     def run(self) -> Ending:
         for number in stop_signals():
             signal.signal(number, lambda number, frame: self._own_signals.append(number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # the launcher has blocked it
         if self._plan.isolate is not False and not isolate() and self._plan.isolate:
             self._relay.say(
                 "this system allows no private network namespace, so this host's other users "
@@ -113,6 +116,8 @@ class Supervisor:
             stack.callback(self._relay.close)
             stack.callback(_end_descendants)
             for rank, own in enumerate(self._plan.variables):
+                if self._own_signals:  # a worker that started now would miss it
+                    return Ending(128 + self._own_signals[0])
                 try:
                     self._start(rank, {**shared, **own, variables.RANK: str(rank)})
                 except OSError as error:
@@ -123,7 +128,8 @@ class Supervisor:
                 arguments = files, absent, self._returning
                 threading.Thread(target=growth.watch, args=arguments, daemon=True).start()
             ending = self._wait(Path(exits), files)
-            return dataclasses.replace(ending, saved_steps=files.saved_steps())
+            has_trained, steps = files.training.exists(), files.saved_steps()
+            return dataclasses.replace(ending, has_trained=has_trained, saved_steps=steps)
 
     def _start(self, rank: int, own: dict[str, str]) -> None:
         outer = (variables.JOINED, variables.SLOTS)  # of a job that this launcher is a child of
@@ -171,18 +177,24 @@ class Supervisor:
             return Ending(128 + signals[0])
         if is_unfinished:
             return Ending(progress.GROW_EXIT_CODE, returning=list(self._returning))
-        return self._failure(ended)
+        return self._failure(ended, files)
 
-    def _failure(self, ended: dict[int, int]) -> Ending:
+    def _failure(self, ended: dict[int, int], files: progress.Files) -> Ending:
         causes = [r for r, code in ended.items() if code not in (0, variables.FOLLOW_ON_EXIT_CODE)]
         rank = (causes or [r for r, code in ended.items() if code])[0]
         self._relay.show_failure(rank, ended[rank])
         if not causes or ended[rank] < 0:
             return Ending(1, rank)
-        words = self._relay.last_words(rank)
-        if (stuck := rank_blamed_in(words)) in range(len(self._workers)):
-            return Ending(ended[rank], stuck)
-        return Ending(ended[rank], rank, re.sub(r"0x[0-9a-f]+|\d+", "", words))
+        code, words = ended[rank], self._relay.last_words
+        if (stuck := rank_blamed_in(words(rank))) in range(len(self._workers)):
+            return Ending(code, stuck)
+        if error := _without_numbers(words(rank)):
+            # Which of those that have one error exits first is chance.
+            first = next(r for r in range(rank + 1) if _without_numbers(words(r)) == error)
+            return Ending(code, first, error)
+        # A syntax error or a usage message. Above 128, a shell tells of a signal.
+        is_refusal = code < 128 and not files.training.exists()
+        return Ending(code, rank, f"exit code {code}" * is_refusal)
 
     def _hear_launcher(self) -> bool:
         """Passes on a signal that the launcher alone got. Returns whether the launcher lives."""
@@ -194,6 +206,10 @@ class Supervisor:
                 for worker in self._workers:
                     worker.send_signal(message[0])
         return bool(message)
+
+
+def _without_numbers(words: str) -> str:
+    return re.sub(r"0x[0-9a-f]+|\d+", "", words)
 
 
 def _end_descendants() -> None:

@@ -1,4 +1,4 @@
-"""`min_workers`, with workers that need no backend. test_elastic_jobs.py has real jobs."""
+"""`min_workers`, with workers that need no backend. ../elastic has real jobs."""
 
 import json
 import os
@@ -61,7 +61,7 @@ class Job:
         (folder / "nvidia-smi").write_text(f"#!/bin/sh\ncat {self.cards}\n")
         (folder / "nvidia-smi").chmod(0o755)
 
-    def start(self, body, *flags, saves=False, grows="inf"):
+    def start(self, body, *flags, saves=False, grows="inf", variables=None):
         (self.folder / "script.py").write_text(f"SAVES = {saves}{PRELUDE}{body}")
         command = [sys.executable, "-c", LAUNCH.format(self.cards.exists()), "launch"]
         command += [
@@ -72,7 +72,9 @@ class Job:
             self.folder,
         ]
         path = f"{self.folder}:{os.environ['PATH']}"
-        return jobs.start(command, {"PATH": path, "KERASPERF_GROW_AFTER": grows})
+        return jobs.start(
+            command, {"PATH": path, "KERASPERF_GROW_AFTER": grows, **(variables or {})}
+        )
 
     def run(self, *arguments, **options):
         done = jobs.finish(self.start(*arguments, **options), 120)
@@ -120,6 +122,35 @@ def test_a_bug_in_the_script_does_not_shrink_the_job_to_nothing(job, failing, fl
     body = f"if {failing}: raise KeyError(f'row {{rank}} of {{object()}}')\ntrain()"
     assert job.run(body, *flags) == (1, sizes)
     assert "KeyError" in job.output and "fewer workers would not help" in job.output
+
+
+def test_nor_does_a_syntax_error_which_leaves_no_traceback(job, capfd):
+    (script := job.folder / "script.py").write_text("if")
+    command = ["sh", "-c", '[ "$KERASPERF_RANK" = 0 ] && exec "$@"; sleep 60', "sh"]
+    assert launcher.launch([*command, sys.executable, script], 5, min_workers=1) == 1
+    assert capfd.readouterr().err.count("Going on with") == 2
+
+
+def test_a_rank_that_cannot_start_is_no_bug_if_the_smallest_job_lacks_it(job):
+    body = "if rank == 1: raise OSError('no device')\ntime.sleep(60 * (size > 1))"
+    assert job.run(body) == (0, [3, 3, 2, 1])
+
+
+def test_an_error_that_moves_among_workers_in_training_is_a_bug_on_any_rank(job):
+    body = "if rank == start: wait_for(job / 'training'); raise KeyError('row')\ntrain()"
+    assert job.run(body) == (1, [3, 3])
+
+
+@pytest.mark.parametrize("hanging", "ab")
+def test_a_worker_that_hangs_before_it_joins_is_left_out_and_not_one_that_tells(job, hanging):
+    job.cards.write_text("".join(CARDS[:2]))
+    body = f"""
+from kerasperf.distribute.cluster import discovery, rendezvous
+if gpu == "GPU-{hanging}": time.sleep(60)
+if size > 1: rendezvous.call_roll(discovery.discover(), None, 0.2)
+"""
+    assert job.run(body, "--workers=2") == (0, [2, 2, 1])
+    assert job.each("gpus")[-1] != [f"GPU-{hanging}"]
 
 
 def test_bad_input_is_not_tried_again(job):
@@ -205,6 +236,29 @@ def test_a_signal_ends_a_job_that_has_shrunk(job):
     assert (jobs.finish(process).returncode, job.each("size")) == (143, [3, 3, 2])
 
 
+def test_a_signal_while_a_failed_start_is_cleared_away_gives_its_own_exit_code(job):
+    body = """
+import psutil
+if rank == 1: wait_for(folder / "ready"); die()
+if rank == 0:
+    launcher = psutil.Process().parent().parent()
+    signal.signal(signal.SIGTERM, lambda *_: (launcher.terminate(), os._exit(1)))
+    (folder / "ready").touch()
+train()
+"""
+    assert job.run(body) == (143, [3])
+
+
+def test_ctrl_c_just_before_the_workers_start_starts_none(job):
+    hook = """
+import os, signal, sys
+if "supervisor" in " ".join(sys.orig_argv): os.killpg(0, signal.SIGINT)
+"""
+    (job.folder / "sitecustomize.py").write_text(hook)
+    path = os.pathsep.join([str(job.folder), *sys.path])
+    assert job.run("", variables={"PYTHONPATH": path}) == (130, []) and not job.output
+
+
 def test_numbers_become_uuids_only_where_cuda_counts_as_nvidia_smi_does(job, monkeypatch):
     monkeypatch.setenv("PATH", f"{job.folder}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
@@ -222,6 +276,8 @@ def test_numbers_become_uuids_only_where_cuda_counts_as_nvidia_smi_does(job, mon
         ({"min_workers": 3}, {}, "at most `workers`, 2"),
         ({"virtual_workers": 1}, {}, "`virtual_workers` must be a whole number of at least 2"),
         ({"min_workers": 1}, {"KERASPERF_GROW_AFTER": "soon"}, "must be a number of seconds"),
+        ({"min_workers": 1}, {"KERASPERF_VIRTUAL_WORKERS": "1"}, "WORKERS. must be .* at least 2"),
+        ({"min_workers": 1}, {"KERASPERF_VIRTUAL_WORKERS": "x"}, "must be a whole number"),
         ({"min_workers": 1}, {"RANK": "1", "WORLD_SIZE": "2"}, "--nnodes=MIN:MAX"),
     ],
 )
