@@ -54,6 +54,7 @@ class AttemptLog:
         self._resumed: Work | None = None
         self._work, self._steady, self._start_up = Work(), Work(), 0.0
         self._last_call: float | None = None
+        self._paused_before = 0.0  # the first step
         self._has_begun = self._has_saved = False
         self._final: History | None = None
         self._ended = threading.Event()
@@ -66,24 +67,25 @@ class AttemptLog:
     def resume(self, state: dict[str, Any] | None) -> None:
         """Takes what `save` returned. A checkpoint of an earlier release has none."""
         stored = History.from_json(state) if state else History()
-        known = goodput.merged(stored.attempts, self._since(stored.attempts))
+        since = self._since(stored.attempts[0]) if stored.attempts else self._unfinished()
+        known = goodput.merged(stored.attempts, since)
         self._earlier, self._resumed, self._saved = History(known), stored.kept, stored.kept
 
     def begin_epoch(self, epoch: int) -> None:
         """By the first, it is known whether this `fit` goes on with a run."""
+        if self._last_call is None:  # a resume may have had only an epoch's evaluation left
+            self._paused_before = sum(self._pauses().values())
         if self._has_begun or self._resumed is not None:
             return
-        attempts = self._earlier.attempts
-        last_end = max((n + 1 for n, one in enumerate(attempts) if one.finished), default=0)
         # With `initial_epoch`, something else has resumed it, and what that kept is not known.
-        self._earlier, self._saved = History(() if epoch else attempts[last_end:]), Work()
+        self._earlier, self._saved = History(() if epoch else self._unfinished()), Work()
         self._has_begun = True
 
     def add(self, ended: Ended) -> None:
         """A call that compiles is start-up, but for what its steps usually take."""
         steps, seconds = int(ended.call["steps"]), ended.call["seconds"]
         if self._last_call is None:
-            self._start_up = ended.seconds - seconds - self._origin
+            self._start_up = ended.seconds - seconds - self._origin - self._paused_before
         if ended.call["may_compile"]:
             usual = min(seconds, steps * self._steady.seconds / max(self._steady.steps, 1))
             self._start_up, seconds = self._start_up + seconds - usual, usual
@@ -107,9 +109,13 @@ class AttemptLog:
         if self._has_saved:  # `fit` has waited for the last write since its last epoch
             waited = time.perf_counter() - self._clock.turn()[1]
             own.seconds["checkpoints"] += waited
+            if self._last_call is None:  # all its time has counted as start-up
+                own.seconds["start_up"] = max(0.0, own.seconds["start_up"] - waited)
+        attempts = [*earlier, dataclasses.replace(own, finished=True)]
         # To open a run that had finished is no attempt at it.
-        is_idle = not own.steps and earlier and earlier[-1].finished
-        attempts = earlier if is_idle else [*earlier, dataclasses.replace(own, finished=True)]
+        after = [*self._unfinished(), own]
+        if len(after) < len(attempts) and not any(one.steps for one in after):
+            attempts = attempts[: -len(after)]
         self._final = History(tuple(attempts), self.history().kept)
         self._close()
 
@@ -122,21 +128,29 @@ class AttemptLog:
 
     def _attempt(self, *, with_open_step: bool = False) -> Attempt:
         now, (kind, since) = time.perf_counter(), self._clock.turn()
-        seconds = {use: self._clock.totals.get(use, 0.0) for use in ("checkpoints", "evaluation")}
-        seconds |= {"steps": self._work.seconds, "start_up": self._start_up}
+        pauses = self._pauses()
+        if kind in pauses:
+            pauses[kind] += now - max(since, self._last_call or since)
+        seconds = {**pauses, "steps": self._work.seconds, "start_up": self._start_up}
         if self._last_call is None:
-            seconds["start_up"] = now - self._origin
-        elif kind in seconds:
-            seconds[kind] += now - max(since, self._last_call)
+            seconds["start_up"] = max(0.0, now - self._origin - sum(pauses.values()))
         elif kind is None and with_open_step:  # it may wait for a rank that is gone
             seconds["steps"] += now - max(since, self._last_call)
         ended = self._began + now - self._origin
         return Attempt(self._began, ended, self._workers, self._work.steps, seconds)
 
-    def _since(self, known: tuple[Attempt, ...]) -> tuple[Attempt, ...]:
+    def _pauses(self) -> dict[str, float]:
+        return {use: self._clock.totals.get(use, 0.0) for use in ("checkpoints", "evaluation")}
+
+    def _since(self, first: Attempt) -> tuple[Attempt, ...]:
         """The file's attempts from the first of a checkpoint's. Any before are another run's."""
-        first = known[0].began if known else None
-        return tuple(itertools.dropwhile(lambda one: one.began != first, self._earlier.attempts))
+        attempts = self._earlier.attempts
+        return tuple(itertools.dropwhile(lambda one: one.began != first.began, attempts))
+
+    def _unfinished(self) -> tuple[Attempt, ...]:
+        """The earlier attempts since the last that finished."""
+        attempts = self._earlier.attempts
+        return attempts[max((n + 1 for n, one in enumerate(attempts) if one.finished), default=0) :]
 
     def _stored(self) -> History:
         if self._folder is not None and exists(self._folder / record.ATTEMPTS):

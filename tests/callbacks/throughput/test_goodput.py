@@ -68,6 +68,28 @@ def test_all_the_time_of_all_attempts_is_told_apart(tmp_path):
     assert steps_of(attempt(tmp_path, epochs=3)) == ([3, 7, 8, 6], 6)
 
 
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_an_evaluation_before_a_resume_s_first_step_is_not_start_up_too(tmp_path, epochs):
+    class Failing(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == 1:
+                raise Crash
+
+    with pytest.raises(Crash):
+        attempt(tmp_path, Failing(), epochs=epochs)  # it has saved that epoch's last step
+    summary = attempt(tmp_path, Evaluation(), epochs=epochs)
+    wall = summary["attempts"][-1]["ended"] - summary["attempts"][0]["began"]
+    assert sum(summary["wall_seconds"].values()) == pytest.approx(wall, abs=1e-3)
+    assert summary["wall_seconds"]["evaluation"] >= PAUSE
+
+
+def test_a_refused_start_after_the_end_does_not_count(tmp_path):
+    summary = attempt(tmp_path)
+    with pytest.raises(kp.InputError):
+        attempt(tmp_path, batch_size=3)
+    assert attempt(tmp_path)["wall_seconds"] == summary["wall_seconds"]
+
+
 def test_slow_steps_are_kept_or_lost_and_nothing_else(tmp_path):
     def slowly(throughput, *others):
         def batches():
@@ -101,7 +123,8 @@ def test_a_checkpoint_of_an_earlier_release_counts_from_the_resume(tmp_path, mon
     with monkeypatch.context() as earlier:
         earlier.setattr(attempt_log.AttemptLog, "save", lambda self: None)
         crash(tmp_path, 2, 1, logs=False)
-    assert steps_of(attempt(tmp_path)) == ([8], 0)
+    crash(tmp_path, 2, 1)  # before it has saved one of its own
+    assert steps_of(attempt(tmp_path)) == ([3, 8], 3)
 
 
 def test_another_run_in_the_same_folder_begins_anew(tmp_path):
