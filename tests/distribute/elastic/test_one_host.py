@@ -15,13 +15,19 @@ from elastic_runs import Run, variables_for
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles
 from kerasperf.runtime.cores import cores_per_worker
 
-pytestmark = [pytest.mark.job, pytest.mark.slow]
+pytestmark = pytest.mark.job
 
 KERASPERF = [sys.executable, "-m", "kerasperf"]
 REDUCING = "import small_runs; (held := small_runs.reduced_models()).__enter__()"
 
 
-@pytest.mark.parametrize("engine", jobs.engines("gloo", "tensorflow", "jax"))
+@pytest.mark.parametrize(
+    "engine",
+    [
+        *jobs.engines("jax"),
+        *(pytest.param(e, marks=[jobs.needs(e), pytest.mark.slow]) for e in ("gloo", "tensorflow")),
+    ],
+)
 def test_a_script_shrinks_and_grows_and_ends_on_the_same_bits(tmp_path, engine):
     flags = ["--workers=2", "--min_workers=1", f"--engine={jobs.name_of(engine)}"]
     variables = {**variables_for(engine, sets_threads=False), "KERASPERF_GROW_AFTER": "1"}
@@ -40,6 +46,7 @@ def test_a_script_shrinks_and_grows_and_ends_on_the_same_bits(tmp_path, engine):
     assert 0 < run.read("result")["summary"]["lost_steps"] <= 4  # growing loses none
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_train_ends_on_the_worker_that_is_left_with_the_same_bits(tmp_path, backend):
     command = [*KERASPERF, "train", *small_runs.write_data("classification", tmp_path / "data")]
