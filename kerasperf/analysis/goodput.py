@@ -89,12 +89,14 @@ class History:
         attempts = self.attempts
         spent = {key: sum(attempt.seconds[key] for attempt in attempts) for key in _MEASURED}
         running = sum(attempt.ended - attempt.began for attempt in attempts)
+        # The time until a finished run is made longer is no part of it.
+        gaps = (b.began - a.ended for a, b in itertools.pairwise(attempts) if not a.finished)
         seconds = {
             **spent,
             "kept_steps": self.kept.seconds,
             "lost_steps": spent["steps"] - self.kept.seconds,
             "other": running - sum(spent.values()),
-            "down": sum(max(0, b.began - a.ended) for a, b in itertools.pairwise(attempts)),
+            "down": sum(max(0, gap) for gap in gaps),
         }
         return {
             **_shares(seconds),

@@ -13,6 +13,7 @@ SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 ATTEMPTS = "attempts.json"
 MODEL = "model.keras"
+INITIAL_MODEL = "train-layers.keras"  # a user's own model as it began, until the run has finished
 CONFIG = "train-config.json"
 CHECKPOINTS = "checkpoints"
 TRACKING = "tracking.json"

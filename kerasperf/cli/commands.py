@@ -63,15 +63,16 @@ def train(call: Call) -> int:
     if "fine_tune" in flags:
         if "pretrained" in flags:
             raise InputError("Give one of --fine_tune and --pretrained, not both.")
-        defaults = stored_config.for_fine_tuning(flags.pop("fine_tune"), flags.get("results_dir"))
+        source, folder = flags.pop("fine_tune"), flags.get("results_dir")
+        defaults = stored_config.for_fine_tuning(source, folder, flags.get("model"))
         defaults["fine_tune_checkpoint"] = flags.get("checkpoint")
     elif "checkpoint" in flags:
         raise InputError("In `train`, --checkpoint goes with --fine_tune. A resume needs neither.")
     elif "pretrained" in flags and results.begun(location(flags["pretrained"])):
         raise InputError(f"{flags['pretrained']} holds a run. Give it as --fine_tune.")
     if "results_dir" in flags:
-        folder = location(flags["results_dir"])
-        defaults |= results.implied_by(folder) | results.kept_when_longer(folder, flags)
+        own = location(flags["results_dir"])
+        defaults |= results.implied_by(own) | results.kept_when_longer(own, flags)
     return _fit(dataclasses.replace(call, flags=flags), defaults)
 
 
@@ -130,7 +131,7 @@ def _config(call: Call, defaults: dict[str, Any]) -> RunConfig:
     settings = overlay(defaults, _settings_in(call))
     if "model" not in settings:
         raise InputError(f"Give --model. `kerasperf {call.command} --help` lists the models.")
-    _check_task_flags(call, settings["model"])
+    _check_task_flags(call, settings["model"], settings.get("task"))
     return presets.configure(**settings)
 
 
@@ -181,10 +182,17 @@ def config_to_use(call: Call) -> RunConfig:
     fixed = {name: given.pop(name) for name in _FIXED if name in given}
     config = stored_config.read(folder, **given)
     for name, value in fixed.items():
-        if value != getattr(config, name):
+        has_moved = name == "model" and _is_moved(config.model, value)
+        if value != getattr(config, name) and not has_moved:
             raise InputError(f"--{name}={value} is not that of the run in {folder}. Leave it out.")
     _check_task_flags(call, config.model, config.task)
     return dataclasses.replace(config, **fixed)  # the flag's --model may be imported
+
+
+def _is_moved(was: str, now: str) -> bool:
+    """Whether a model's file is gone from where its run had it, and this one has its name."""
+    is_alike = sources.is_file(was) and sources.without_folder(was) == sources.without_folder(now)
+    return is_alike and (is_url(was) or not os.path.exists(was))
 
 
 def _check_task_flags(call: Call, model: str, task: str | None = None) -> None:

@@ -42,6 +42,11 @@ def cure_for(model: str) -> str | None:
     return None
 
 
+def without_folder(model: str) -> str:
+    """What stays the same when a model's file is moved."""
+    return model.rpartition("/")[2]
+
+
 def short_name(model: str) -> str:
     """What a folder can be called after."""
     last = re.split(r"[/:]", model.removesuffix(SUFFIX))[-1]

@@ -1,5 +1,7 @@
 """The scores in a run's summary, each with the model and the data that it is of."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +22,12 @@ def conditions(task: Task[RunConfig], step: int | None, checkpoint: str | None =
         "step": step,
         "checkpoint": checkpoint,
     }
+
+
+def basis(under: Summary) -> str:
+    """A name that is the same for all `conditions` whose scores can be compared."""
+    kept = {name: value for name, value in under.items() if name not in (*_NOT_COMPARED, "step")}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def known(summary: Summary, wanted: Summary) -> dict[str, Any] | None:
@@ -48,13 +56,14 @@ def listed(summary: Summary, task: Task[RunConfig]) -> list[Summary]:
     return [{**_settings(task, summary["config"]), "step": summary.get("steps"), "metrics": scores}]
 
 
-def final(summary: Summary) -> dict[str, Any]:
-    """The scores with which the training ended: on the data that picked the best checkpoint."""
+def final(summary: Summary, on: str | None) -> dict[str, Any]:
+    """The finished model's scores on this `basis`, or with None those that ended the training."""
     steps = summary.get("steps")
     for entry in summary.get("evaluations", []):
-        if entry.get("step", steps) == steps and not entry.get("checkpoint"):
+        is_final = entry.get("step", steps) == steps and not entry.get("checkpoint")
+        if is_final and on in (None, basis(entry)):
             return entry["metrics"]
-    return _scores_in(summary)
+    return _scores_in(summary) if on is None else {}
 
 
 def with_loss(summary: Summary, scores: dict[str, Any]) -> dict[str, Any]:

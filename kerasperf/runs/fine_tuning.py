@@ -10,8 +10,8 @@ import numpy as np
 from kerasperf.backend import derived
 from kerasperf.backend.internals import layers_of
 from kerasperf.callbacks.checkpoint.paths import Named, variables_of
-from kerasperf.models import registry
-from kerasperf.runs import stored_config
+from kerasperf.models import sources
+from kerasperf.runs import results, stored_config
 from kerasperf.runs.config import RunConfig
 from kerasperf.runs.opening import open_stored
 from kerasperf.runtime.errors import InputError
@@ -23,6 +23,15 @@ _HEAD = re.compile(r"(^|/)logits/[^/]+$")  # its last axis has an entry for each
 _TABLE = re.compile(r"/table$")  # it has a row for each token
 
 
+def find_layers(task: Task[RunConfig]) -> None:
+    """With no --model, a user's model has the layers that its run, or else the source, stores."""
+    config = task.config
+    if task.own and config.fine_tune is not None and not isinstance(config.model, sources.Named):
+        own = None if config.results_dir is None else location(config.results_dir)
+        has_begun = own is not None and results.has_trained(own)
+        task.own.run = own if has_begun else location(config.fine_tune)
+
+
 def take_weights(task: Task[RunConfig], model: Any) -> None:
     """Gives `model` the weights of the run that it is tuned from. All workers call it together.
 
@@ -30,9 +39,6 @@ def take_weights(task: Task[RunConfig], model: Any) -> None:
     by name, in whatever order they stand. Those of new classes stay as they were drawn.
     """
     config, folder = task.config, location(str(task.config.fine_tune))
-    trained = stored_config.read(folder).model
-    if trained != config.model and {trained, config.model} & registry.MODELS.keys():
-        raise InputError(f"The run in {folder} is of {trained}, and not of {config.model}.")
     source = open_stored(
         stored_config.read(folder, model=config.model), config.fine_tune_checkpoint
     )
@@ -40,14 +46,18 @@ def take_weights(task: Task[RunConfig], model: Any) -> None:
     if odd := sorted(old.keys() ^ new.keys()):
         raise _misfit(config, f"only one of the two has `{odd[0]}`")
     were, are = source.task.labels(), task.labels()
-    axes = {} if were == are else _class_axes(model, new, len(are))
+    axes = {} if were == are else _class_axes(task, model, new)
     place = {label: number for number, label in enumerate(were)}
     shared = [number for number, label in enumerate(are) if label in place]
     for path, variable in new.items():
         value = keras.ops.convert_to_numpy(old[path]).astype(variable.dtype)
         if path in axes:
             own = np.array(keras.ops.convert_to_numpy(variable))
-            value = _merged(own, value, axes[path], shared, [place[are[n]] for n in shared])
+            axis = axes[path]
+            if (value.shape[axis], own.shape[axis]) == (len(were), len(are)):
+                value = _merged(own, value, axis, shared, [place[are[n]] for n in shared])
+            else:  # one output stands for two classes, and is of no use for any others
+                value, shared = own, []
         if value.shape != tuple(variable.shape):
             was, now = list(old[path].shape), list(variable.shape)
             raise _misfit(config, f"`{path}` was {was} and is {now}")
@@ -57,11 +67,14 @@ def take_weights(task: Task[RunConfig], model: Any) -> None:
     notice(f"starting from the weights of {folder}.{known}")
 
 
-def _class_axes(model: Any, weights: Named, classes: int) -> dict[str, int]:
+def _class_axes(task: Task[RunConfig], model: Any, weights: Named) -> dict[str, int]:
     """The weights that have an entry for each class, and along which axis."""
+    if head := set(map(id, task.class_weights())):
+        return {path: -1 for path, variable in weights.items() if id(variable) in head}
+    classes = len(task.labels())
     axes = {path: -1 for path in weights if _HEAD.search(path)}
     axes |= {path: 0 for path in weights if _TABLE.search(path)}
-    if not axes:  # a model of the user's own
+    if not axes:  # the user's own model for text or speech
         last = [layer for layer in layers_of(model) if layer.trainable_weights][-1]
         axes = {path: -1 for path, v in weights.items() if any(v is w for w in last.weights)}
     return {p: axis for p, axis in axes.items() if (weights[p].shape or (0,))[axis] == classes}

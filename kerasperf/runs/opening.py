@@ -9,6 +9,7 @@ import keras
 
 from kerasperf.analysis import record
 from kerasperf.backend import derived, promotion
+from kerasperf.callbacks.checkpoint.callback import MONITORED_ON
 from kerasperf.callbacks.checkpoint.files import CheckpointFiles, Manifest, step_of
 from kerasperf.callbacks.checkpoint.restore import restore_weights
 from kerasperf.distribute.agreement import from_first
@@ -101,8 +102,11 @@ def _choose(
         )
     metric, mode = quality
     if wanted == "best" and has_model:
-        last, best = evaluations.final(summary).get(metric), manifest["best"][f"val_{metric}"]
-        if last is not None and (last >= best if mode == "max" else last <= best):
+        last = evaluations.final(summary, manifest["best"].get(MONITORED_ON)).get(metric)
+        best = manifest["best"][f"val_{metric}"]
+        if last is None:
+            notice("the finished model has no score on the data that picked the best checkpoint.")
+        elif last >= best if mode == "max" else last <= best:
             notice(f"using the finished model, since no checkpoint has a better {metric}.")
             return None
     state = "the run has not finished; using its latest checkpoint," if wanted is None else "using"

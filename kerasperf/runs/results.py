@@ -14,7 +14,7 @@ from typing import Any
 from kerasperf.analysis import record
 from kerasperf.callbacks.checkpoint.files import LOCK, CheckpointFiles, changes, claimed
 from kerasperf.distribute.agreement import from_first
-from kerasperf.models.sources import short_name
+from kerasperf.models.sources import is_file, short_name
 from kerasperf.runs.config import PATHS, RunConfig
 from kerasperf.runs.presets import PRESETS, QUICK
 from kerasperf.runtime.errors import InputError, JobError
@@ -115,6 +115,8 @@ def other_data(folder: Location, data: Mapping[str, Any]) -> str:
 def deciding_settings(config: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, and the `identity` of the data, that make two runs the same run."""
     flags = {f"--{name}": value for name, value in config.items() if name not in _FREE}
+    if is_file(str(flags.get("--model"))):  # the identity has its content, wherever it lies
+        del flags["--model"]
     return {**flags, **{_DATA.format(name): value for name, value in brief(data).items()}}
 
 
@@ -258,7 +260,10 @@ def has_trained(folder: Location) -> bool:
 def _differences(stored: Mapping[str, Any], config: RunConfig) -> str:
     """Words how `config` differs from a run's `stored` one, in all but its length and its data."""
     known = deciding_settings({"fine_tune": None, **stored} if stored else {}, {})
-    return changes(known, deciding_settings(vars(as_begun(config, known)), {}))
+    now = deciding_settings(vars(as_begun(config, known)), {})
+    if "model" in stored and ("--model" in known) != ("--model" in now):  # just one is a file
+        return changes({"--model": stored["model"]}, {"--model": config.model})
+    return changes(known, now)
 
 
 def _other_length(stored: Mapping[str, Any], config: RunConfig) -> str:

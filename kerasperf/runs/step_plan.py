@@ -15,7 +15,7 @@ from kerasperf.callbacks.checkpoint.files import CheckpointFiles, Position, requ
 from kerasperf.callbacks.checkpoint.workers import position_in, workers_to_keep
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
-from kerasperf.runs import results
+from kerasperf.runs import evaluations, results
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
@@ -74,8 +74,13 @@ def from_checkpoint(task: Task[RunConfig]) -> StepPlan:
     return StepPlan(data, steps, per_epoch, first, end, now)
 
 
-def callbacks_for(task: Task[RunConfig], plan: StepPlan, *, saves: bool) -> list[Any]:
-    """What ends the run at its last step and, if it `saves`, what lets it be resumed."""
+def callbacks_for(
+    task: Task[RunConfig], plan: StepPlan, *, saves: bool, under: evaluations.Summary | None = None
+) -> list[Any]:
+    """What ends the run at its last step and, if it `saves`, what lets it be resumed.
+
+    `under` are the conditions of the evaluations that pick the best checkpoint.
+    """
     config, (metric, mode) = task.config, task.quality
     callbacks = [_StopAfter(plan.end - plan.first)]
     if not saves:
@@ -86,6 +91,7 @@ def callbacks_for(task: Task[RunConfig], plan: StepPlan, *, saves: bool) -> list
         keep=config.keep_checkpoints,
         monitor=f"val_{metric}",
         mode=mode,
+        monitored_on=evaluations.basis(under) if under else None,
         settings=results.deciding_settings(vars(config), plan.data.identity),
         replay_data=False,
     )

@@ -7,21 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from kerasperf.analysis import record
+from kerasperf.backend.adapter import replaced
 from kerasperf.runs import results
 from kerasperf.runs.config import RunConfig
 from kerasperf.runtime.errors import JobError
 from kerasperf.runtime.files import written_whole
-from kerasperf.runtime.storage.paths import Location
+from kerasperf.runtime.storage.paths import Location, exists
 from kerasperf.tasks.task import Task
 
 
 def store_start(
-    folder: Location, task: Task[RunConfig], data: dict[str, Any], *, resumed: bool
+    folder: Location, task: Task[RunConfig], model: Any, data: dict[str, Any], *, resumed: bool
 ) -> None:
     """Writes what a checkpoint needs beside it to be used. The settings say that it is there."""
 
     def write() -> None:
         task.save(folder)
+        if task.own and not resumed:  # no preset knows its layers, and its source may go away
+            with (
+                written_whole(folder / record.INITIAL_MODEL) as partial,
+                replaced(model, optimizer=None, compiled=False),
+            ):
+                model.save(partial)
         results.store_settings(folder, task.config, data, resumed=resumed)
 
     results.write_with_room(folder, write)
@@ -53,3 +60,6 @@ def store_model(
             raise JobError(f"{error} Meanwhile, the trained model is saved in {spare}.") from error
         raise
     store_summary(folder, summary)
+    with contextlib.suppress(OSError):
+        if exists(folder / record.INITIAL_MODEL):
+            (folder / record.INITIAL_MODEL).unlink()

@@ -18,7 +18,9 @@ from kerasperf.callbacks.timeline.callback import Timeline
 from kerasperf.distribute import job
 from kerasperf.distribute.agreement import from_first
 from kerasperf.distribute.sharding.parts import as_dealt
+from kerasperf.models import sources
 from kerasperf.runs import (
+    best,
     divergence,
     evaluations,
     fine_tuning,
@@ -62,6 +64,7 @@ def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
                 "anew, give another --results_dir."
             )
             return {**summary, "metrics": evaluations.with_loss(summary, scores)}
+    has_ended = summary is not None and results.PENDING not in summary
     with results.held(config), Tracker(config) as tracker:
         if summary is None:
             model, summary = _fit(task, callbacks, in_epochs=True, tracker=tracker)
@@ -75,7 +78,8 @@ def train(config: RunConfig, callbacks: Sequence[Any] = ()) -> Summary:
         if task.has_evaluation_data:
             scores = score(task, model)
             evaluations.add(summary, task, evaluations.conditions(task, summary["steps"]), scores)
-        summary.update(goodput.with_evaluation(summary, began, job.size()))
+        if not has_ended:  # a later score on other data is no part of the run's time
+            summary.update(goodput.with_evaluation(summary, began, job.size()))
         _store(task, summary)
         tracker.conclude(summary)
     return summary
@@ -163,7 +167,9 @@ def _create_task(config: RunConfig) -> tasks.Task[RunConfig]:
     task = tasks.create(config)
     optimizer_class(config.optimizer)  # a mistyped name fails before the data is read
     # Hosts may mount the same files in different places.
-    job.require_same("settings", {k: v for k, v in vars(config).items() if k not in PATHS})
+    settings = {k: v for k, v in vars(config).items() if k not in PATHS}
+    job.require_same("settings", {**settings, "model": sources.without_folder(config.model)})
+    fine_tuning.find_layers(task)
     if choice.is_installed("tensorflow"):  # or Keras would load it, loudly, to seed it too
         backend.setup.load_tensorflow()
     keras.utils.set_random_seed(config.seed)
@@ -211,7 +217,8 @@ def _trained_model(task: tasks.Task[RunConfig], summary: Summary) -> Any:
     left = "only its evaluation is left" if is_pending else "it has no score on this data yet"
     notice(f"the model in {task.config.results_dir} is trained; {left}.")
     summary["evaluations"] = evaluations.listed(summary, task)
-    summary["config"] |= {n: vars(task.config)[n] for n in (*PATHS, *task.evaluation_settings)}
+    latest = (*PATHS, "columns", "encoding", *task.evaluation_settings)
+    summary["config"] |= {name: vars(task.config)[name] for name in latest}
     model, path = task.create_model(), location(str(task.config.results_dir), record.MODEL)
 
     def load() -> list[promotion.Place]:
@@ -249,7 +256,9 @@ def _fit(
         count_objects=data.count_objects,
         batch_size=config.batch_size if config.forward_only else None,
     )
-    callbacks = [throughput, *extra, *step_plan.callbacks_for(task, plan, saves=saves)]
+    may_pick_best = saves and task.has_evaluation_data and (config.eval_every or plan.resumed)
+    under = evaluations.conditions(task, None) if may_pick_best else None
+    callbacks = [throughput, *extra, *step_plan.callbacks_for(task, plan, saves=saves, under=under)]
     if in_epochs and config.eval_every and task.has_evaluation_data:
         callbacks.insert(0, _Evaluate(task))
     if config.profile_steps:
@@ -258,15 +267,16 @@ def _fit(
         model = ForwardOnly(model, _jit_compile(config), config.steps_per_execution)
         share_among_workers(callbacks)
     else:
-        is_trained = (
-            task.fine_tunes(model) and config.fine_tune is None
-        )  # or its rate is low already
+        # With --fine_tune, the rate is low already.
+        is_trained = task.fine_tunes(model) and config.fine_tune is None
         recipe = presets.for_fine_tuning(config) if is_trained else config
         compile_model(task, model, create_optimizer(recipe, plan.steps, plan.per_epoch))
     if folder and not plan.resumed:
         results.begin(folder, config, data.identity)
     if folder and saves:
-        storing.store_start(folder, task, data.identity, resumed=plan.resumed is not None)
+        storing.store_start(folder, task, model, data.identity, resumed=plan.resumed is not None)
+    if folder and under and plan.resumed:
+        best.carry_over(folder, task, under)
 
     per_epoch = plan.per_epoch if in_epochs else plan.steps
     steps = plan.steps_taken + plan.end - plan.first

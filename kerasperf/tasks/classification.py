@@ -55,6 +55,7 @@ class Classification(Task[TaskSettings]):
         self._data: ImageData | None = None
         self._published = False
         self._fitted: Any = None  # the user's model, from when it is built until it is asked for
+        self._class_weights: list[Any] = []
 
     @property
     def has_real_data(self) -> bool:
@@ -165,6 +166,9 @@ class Classification(Task[TaskSettings]):
     def labels(self) -> list[str]:
         return self._class_names
 
+    def class_weights(self) -> list[Any]:
+        return self._class_weights
+
     def check_restored(self, model: Any) -> None:
         if self.own:  # it was fitted to them
             return
@@ -229,6 +233,7 @@ class Classification(Task[TaskSettings]):
             if names and trains:
                 self.own.check_storable(fitted.model)
             self._fitted, self._transform = fitted.model, fitted.transform
+            self._class_weights = fitted.class_weights
             if not run:
                 self._class_names = [str(number) for number in range(fitted.classes)]
                 self._published = not trains

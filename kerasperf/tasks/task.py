@@ -166,6 +166,10 @@ class Task(abc.ABC, Generic[Config]):
         """What each of the model's classes stands for, so that fine-tuning keeps what it can."""
         return []
 
+    def class_weights(self) -> list[Any]:
+        """Those of the user's new model whose last axis is the classes', if that is known."""
+        return []
+
     def check_restored(self, model: Any) -> None:
         """Raises `InputError` if what `restore` read does not belong to this stored model."""
 

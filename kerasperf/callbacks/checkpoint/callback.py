@@ -41,6 +41,7 @@ from kerasperf.runtime.errors import InputError, StorageError, check_choice, che
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.storage.paths import Location, PathLike, is_url, location
 
+MONITORED_ON = "monitored on"  # beside the best value
 # What each folder's `fit` holds. One that raised between epochs is closed by the next.
 _held: dict[Location, contextlib.ExitStack] = {}
 
@@ -62,13 +63,15 @@ class Checkpoint(keras.callbacks.Callback):
         keep: How many of the latest are kept, beside the best.
         monitor: The entry of an epoch's logs that picks the best checkpoint.
         mode: Whether its "min" or its "max" is best.
+        monitored_on: Names the data that `monitor` is measured on. After a resume with another
+            name, the best is chosen anew, since the values cannot be compared.
         settings: JSON values that the run depends on. A resume with others is refused.
         replay_data: Whether to find the place in the data by reading it again. With False, you
             make the data begin at `first_step`.
     """
 
     _position: Position
-    _best: dict[str, float]  # the monitored entry's best value, under its name
+    _best: dict[str, Any]  # the monitored entry's best value, under its name
     _order: DataOrder | None
     _logs: Logs  # of the open epoch's latest step
     _mid_epoch: Values  # what `restore` returned, until a step has run
@@ -81,6 +84,7 @@ class Checkpoint(keras.callbacks.Callback):
         keep: int = 3,
         monitor: str = "val_loss",
         mode: str = "min",
+        monitored_on: str | None = None,
         settings: Mapping[str, Any] | None = None,
         replay_data: bool = True,
     ) -> None:
@@ -96,6 +100,7 @@ class Checkpoint(keras.callbacks.Callback):
         self._timing = Timing(every)
         self._keep, self._monitor, self._replay = keep, monitor, replay_data
         self._counted_whole: bool | None = None  # whether `first_step` has, for `kp.shard`
+        self._basis = {} if monitored_on is None else {MONITORED_ON: monitored_on}
         self._sign = 1 if mode == "min" else -1
 
     def first_step(self, steps_per_epoch: int) -> int:
@@ -146,10 +151,11 @@ class Checkpoint(keras.callbacks.Callback):
         value, self._best = from_first(
             lambda: (float(logs.get(self._monitor, math.nan)), self._writer.best_of(self._best))
         )
-        best = self._best.get(self._monitor, self._sign * math.inf)
+        is_comparable = all(self._best.get(key, now) == now for key, now in self._basis.items())
+        best = (self._best if is_comparable else {}).get(self._monitor, self._sign * math.inf)
         is_best = self._sign * value < self._sign * best
         if is_best:
-            self._best = {self._monitor: value}
+            self._best = {self._monitor: value, **self._basis}
         is_last = epoch + 1 >= self.params["epochs"] or self._trained.stop_training
         self._save_if(is_best or is_last, is_best=is_best, may_slip=not (is_best or is_last))
 

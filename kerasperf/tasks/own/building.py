@@ -101,11 +101,12 @@ class OwnModel:
     def _from_run(self) -> keras.Model | None:
         """The run's own file is used if that needs no code, since the source may have changed."""
         needs = "The run has saved no model yet"
-        if self.run is not None and is_file(self.run / record.MODEL):
+        files = [self.run / n for n in (record.MODEL, record.INITIAL_MODEL)] if self.run else []
+        if file := next(filter(is_file, files), None):
             try:
-                return open_model(self.run / record.MODEL)
+                return open_model(file)
             except OutsideCode as error:
-                needs = f"{self.run / record.MODEL} needs {error.names}"
+                needs = f"{file} needs {error.names}"
         if not isinstance(self.name, sources.Named):
             raise InputError(
                 f"{needs}, and no code is loaded on the word of a run's record. If you trust it, "

@@ -30,6 +30,7 @@ class Classifier:
     model: keras.Model
     transform: ImageTransform
     classes: int
+    class_weights: list[keras.Variable]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,16 +70,16 @@ def fitted(
         trains: Whether it is about to be trained, and not used as it is.
         has_other_classes: Whether it needs a new head even if the old one has the right size.
     """
-    size = config.image_size or (stored.size if stored else None)
+    size = config.image_size  # and not the stored one: a function gets what it got in training
     known = {"classes": classes, "image_size": size, "input_shape": size and (size, size, 3)}
     model = own.create({name: value for name, value in known.items() if value})
     wanted = _input_of(model, own.name, config)
-    size = max(wanted.height or 0, wanted.width or 0) or size or USUAL_SIZE
+    size = max(wanted.height or 0, wanted.width or 0) or size
+    size = size or (stored.size if stored else USUAL_SIZE)
     pixels = np.random.default_rng(0).integers(0, 256, (2, *wanted.shape(size))).astype("float32")
     found = probe(model, pixels, own.name, "If it needs another size, give --image_size.")
-    transform = ImageTransform(
-        size, config.augmentation, config.eval_crop_fraction, data_format=wanted.data_format
-    )
+    crop = stored.eval_crop_fraction if stored and not trains else config.eval_crop_fraction
+    transform = ImageTransform(size, config.augmentation, crop, data_format=wanted.data_format)
     if stored is not None and config.pixel_scale is None:
         mean, std = stored.mean, stored.std
     else:
@@ -99,7 +100,7 @@ def fitted(
     )
     model.input_spec = keras.InputSpec(min_ndim=3)  # it is not stored with the model
     transform = dataclasses.replace(transform, mean=mean, std=std)
-    return Classifier(model, transform, classes or had)
+    return Classifier(model, transform, classes or had, head.weights_of(found))
 
 
 def _input_of(model: keras.Model, name: str, config: TaskSettings) -> _Input:

@@ -64,6 +64,16 @@ def widen(found: Probe) -> None:
             return
 
 
+def weights_of(found: Probe) -> list[keras.Variable]:
+    """Those with an entry for each output: of the last kernel's layer, and of any after it."""
+    weights: list[keras.Variable] = []
+    for layer, _ in reversed(found.calls):
+        weights += [w for w in layer.weights if tuple(w.shape[-1:]) == (found.outputs.shape[1],)]
+        if any(len(weight.shape) > 1 for weight in layer.weights):
+            break
+    return weights
+
+
 def with_classes(model: keras.Model, found: Probe, classes: int) -> keras.Model | None:
     """The same layers, but for a new last Dense one. None if the model has no such layer."""
     head: Any = next((layer for layer, _ in reversed(found.calls) if layer.weights), None)
