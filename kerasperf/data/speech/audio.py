@@ -7,10 +7,11 @@ import re
 import stat
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kerasperf.data.speech.joined import Part, Window, find_parts
 from kerasperf.runtime.errors import import_extra
 from kerasperf.runtime.storage.copies import local_copy
 from kerasperf.runtime.storage.paths import is_url, status
@@ -33,6 +34,7 @@ _OPTIONS = {
     "max_probe_packets": "1",  # or it searches each WAV for DTS, which takes ten times as long
 }
 _STREAMED_BYTES = 0x7F00_0000  # a program that writes to a pipe puts a size above this
+_PCM_MAGIC = (b"FORM", b".snd", b"NIST", b"RF64")  # other than WAV's
 _OPUS_RATES = (8_000, 12_000, 16_000, 24_000, 48_000)
 _RUN_UP_SECONDS = 0.5  # that a decoder needs, after a seek, to give what it would have anyway
 _MOST_LOST = 0.05  # of an MP3, where the tags between joined files do not decode
@@ -64,32 +66,46 @@ class Span(NamedTuple):
 
 def read_header(path: str) -> Span:
     """The whole of a file. It is decoded only if neither its header nor its packets tell that."""
-    with _opened(path) as (stream, file):
-        rate, stated = _own_rate(stream), _stated_seconds(stream)
-        size = os.fstat(file.fileno()).st_size
-        promised = round((stream.bit_rate or 0) * stated / 8)
-        if stream.codec_context.name.startswith("pcm_"):
-            _check_whole(file, promised, size)
-            if stated:
-                return Span(0, round(stated * rate), rate)
-        if stated and stream.container.format.name == "flac":
+    with _descriptor(path) as descriptor:
+        with _opened(descriptor) as stream:
+            parts = find_parts(descriptor, _format(stream))
+            if not parts[1:]:
+                return _measured(stream, descriptor, parts[0])
+        spans = [_span_of(descriptor, part) for part in parts]
+    rate = spans[0].rate
+    return Span(0, round(sum(span.seconds for span in spans) * rate), rate, seeks=False)
+
+
+def _span_of(descriptor: int, part: Part) -> Span:
+    with _opened(descriptor, part) as stream:
+        return _measured(stream, descriptor, part)
+
+
+def _measured(stream: Any, descriptor: int, part: Part) -> Span:
+    rate, stated, size = _own_rate(stream), _stated_seconds(stream), part[1] - part[0]
+    promised = round((stream.bit_rate or 0) * stated / 8)
+    if stream.codec_context.name.startswith("pcm_"):
+        _check_whole(descriptor, promised, size)
+        if stated:
             return Span(0, round(stated * rate), rate)
-        packets = _Packets(stream)
-        kind = stream.container.format.name.partition(",")[0]
-        # An MP3 with no Xing header, or two joined, states only a guess from its first bit rate.
-        is_exact = kind in ("mov", "matroska") or (kind == "mp3" and promised > 1.01 * size)
-        if is_exact and stated > packets.seconds + SLACK_SECONDS:
-            return Span(0, round(stated * rate), rate)  # `decode` says that it is cut short
-        if kind == "matroska":  # whose times are rounded to milliseconds
-            is_known = packets.seconds > MAX_SECONDS and packets.seeks
-        else:
-            is_known = abs(stated - packets.seconds) <= SLACK_SECONDS + packets.lead + packets.tail
-        if is_known:
-            # In an MP3 alone, the last packet's duration counts its padding.
-            seconds = stated if kind == "ogg" else packets.seconds - packets.tail * (kind == "mp3")
-            return Span(0, max(0, round((seconds - packets.lead) * rate)), rate, packets.seeks)
-    with _opened(path) as (stream, _):
-        seconds = sum(frame.samples / frame.sample_rate for frame in _frames(stream))
+    if stated and stream.container.format.name == "flac":
+        return Span(0, round(stated * rate), rate)
+    packets = _Packets(stream)
+    kind = _format(stream)
+    # An MP3 with no Xing header, or two joined, states only a guess from its first bit rate.
+    is_exact = kind in ("mov", "matroska") or (kind == "mp3" and promised > 1.01 * size)
+    if is_exact and stated > packets.seconds + SLACK_SECONDS:
+        return Span(0, round(stated * rate), rate)  # `decode` says that it is cut short
+    if kind == "matroska":  # whose times are rounded to milliseconds
+        is_known = packets.seconds > MAX_SECONDS and packets.seeks
+    else:
+        is_known = abs(stated - packets.seconds) <= SLACK_SECONDS + packets.lead + packets.tail
+    if is_known:
+        # In an MP3 alone, the last packet's duration counts its padding.
+        seconds = stated if kind == "ogg" else packets.seconds - packets.tail * (kind == "mp3")
+        return Span(0, max(0, round((seconds - packets.lead) * rate)), rate, packets.seeks)
+    with _opened(descriptor, part) as again:
+        seconds = sum(frame.samples / frame.sample_rate for frame in _frames(again))
     return Span(0, round(seconds * rate), rate, packets.seeks)
 
 
@@ -101,10 +117,9 @@ def resampled_length(samples: Any, rate: Any, new_rate: Any) -> Any:
 def decode(path: str, span: Span, rate: float) -> np.ndarray:
     """One channel as float32, resampled to `rate`."""
     pieces, seconds = [], 0.0
-    with _opened(path) as (stream, _), np.errstate(all="ignore"):
-        if _own_rate(stream) != span.rate:
-            raise BrokenAudio("it has changed since its header was checked")
-        for own, blocks in itertools.groupby(_blocks(stream, span), lambda block: block[0]):
+    with _descriptor(path) as descriptor, np.errstate(all="ignore"):
+        every = _blocks_of_parts(descriptor, span)
+        for own, blocks in itertools.groupby(every, lambda block: block[0]):
             piece = np.concatenate([samples for _, samples in blocks])  # joined files may differ
             seconds += len(piece) / own
             pieces.append(piece if own == rate else _library("soxr").resample(piece, own, rate))
@@ -152,6 +167,10 @@ class _Packets:
         self.seeks = abs((end - (first or 0) - ticks) * stream.time_base) <= SLACK_SECONDS / 10
 
 
+def _format(stream: Any) -> str:
+    return stream.container.format.name.partition(",")[0]
+
+
 def _stated_seconds(stream: Any) -> float:
     if stream.duration is not None:
         return float(stream.duration * stream.time_base)
@@ -168,10 +187,12 @@ def _own_rate(stream: Any) -> int:
     return next((rate for rate in _OPUS_RATES if rate >= encoded), stream.rate)
 
 
-def _check_whole(file: BinaryIO, promised: int, size: int) -> None:
+def _check_whole(descriptor: int, promised: int, size: int) -> None:
     """For PCM. FFmpeg passes what is left of a cut WAV off as the whole."""
-    descriptor, place = file.fileno(), 12
-    while os.pread(descriptor, 4, 0) == b"RIFF" and place + 8 <= size:
+    magic, place = os.pread(descriptor, 4, 0), 12
+    if magic in _PCM_MAGIC and magic in os.pread(descriptor, 2**16, max(4, promised)):
+        raise BrokenAudio("it is several files end to end; join them with sox")
+    while magic == b"RIFF" and place + 8 <= size:
         name, length = struct.unpack("<4sI", os.pread(descriptor, 8, place))
         if name == b"data":
             promised, size = length, size - place - 8
@@ -213,6 +234,28 @@ def _silence(stream: Any, packet: Any) -> Any:
     return frame
 
 
+def _blocks_of_parts(descriptor: int, span: Span) -> Iterator[tuple[int, np.ndarray]]:
+    """As `_blocks`, from each of the joined files that `span` reaches."""
+    with _opened(descriptor) as stream:
+        if _own_rate(stream) != span.rate:
+            raise BrokenAudio("it has changed since its header was checked")
+        parts = [] if span.seeks else find_parts(descriptor, _format(stream))
+        if not parts[1:]:
+            yield from _blocks(stream, span)
+            return
+    start = span.start / span.rate  # from the start of the part
+    for part in parts:
+        whole = _span_of(descriptor, part)
+        first = max(0, round(start * whole.rate))
+        if (last := min(whole.samples, round((start + span.seconds) * whole.rate))) < 0:
+            return
+        if first < last:
+            with _opened(descriptor, part) as stream:
+                own = whole._replace(start=first, samples=last - first, channel=span.channel)
+                yield from _blocks(stream, own)
+        start -= whole.seconds
+
+
 def _blocks(stream: Any, span: Span) -> Iterator[tuple[int, np.ndarray]]:
     """The samples of `span`, a frame at a time, each with its rate."""
     start, place = span.start / span.rate, 0.0
@@ -248,9 +291,7 @@ def _one_channel(frame: Any, channel: int | None) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[tuple[Any, BinaryIO]]:
-    """Yields the first audio stream, and its file."""
-    av = _library("av")
+def _descriptor(path: str) -> Iterator[int]:
     try:
         found = status(path)
         if not stat.S_ISREG(found.st_mode):
@@ -264,9 +305,21 @@ def _opened(path: str) -> Iterator[tuple[Any, BinaryIO]]:
     except (OSError, ValueError) as error:
         raise BrokenAudio(f"it cannot be opened ({getattr(error, 'strerror', error)})") from None
     try:
+        yield descriptor
+    except OSError as error:
+        raise BrokenAudio(f"it cannot be read as audio ({error.strerror})") from None
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _opened(descriptor: int, part: Part | None = None) -> Iterator[Any]:
+    """Yields the first audio stream of a file, or of a part of it."""
+    av = _library("av")
+    try:
         # Given a name, FFmpeg would go by its suffix, or take it for a URL.
         with (
-            open(descriptor, "rb") as file,
+            Window(descriptor, part or (0, os.fstat(descriptor).st_size)) as file,
             av.open(file, container_options=_OPTIONS, metadata_errors="ignore") as container,
         ):
             stream = next(iter(container.streams.audio), None)
@@ -279,6 +332,6 @@ def _opened(path: str) -> Iterator[tuple[Any, BinaryIO]]:
             if stream.channels > MAX_CHANNELS:
                 raise BrokenAudio(f"it has {stream.channels} channels; the limit is {MAX_CHANNELS}")
             stream.codec_context.thread_count = 1  # clips are decoded side by side already
-            yield stream, file
-    except (av.FFmpegError, OSError) as error:
+            yield stream
+    except av.FFmpegError as error:
         raise BrokenAudio(f"it cannot be read as audio ({error.strerror})") from None

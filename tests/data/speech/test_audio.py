@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from kerasperf.data.speech import audio
+from kerasperf.data.speech import audio, joined
 from kerasperf.data.speech.audio import BrokenAudio
 
 RATE = 48000
@@ -111,6 +111,39 @@ def test_a_picture_between_joined_mp3s_is_no_sound(files, tmp_path, last_tag):
     signal = whole(path)
     assert np.sum(signal**2) == pytest.approx(2 * np.sum(whole(files / "mp3") ** 2), rel=0.01)
     assert len(signal) / RATE < 2 * TIME[-1] + 1
+
+
+@pytest.mark.parametrize("name", ["flac", "m4a", "webm", "recorded webm", "ogg", "opus"])
+def test_joined_files_give_each_ones_samples(files, tmp_path, monkeypatch, name):
+    data, one = (files / name).read_bytes(), whole(files / name)
+    (path := tmp_path / "joined").write_bytes(data * 3)
+    for past in (-2, 0, 2, 6):  # a mark at the edge of what is read at once
+        monkeypatch.setattr(joined, "_BLOCK_BYTES", len(data) + past)
+        assert (span := audio.read_header(str(path))).samples == 3 * len(one)
+    np.testing.assert_array_equal(whole(path), np.tile(one, 3))
+    across = audio.decode(str(path), span._replace(start=2 * len(one) - 500, samples=9000), RATE)
+    slack = 48 * ("webm" in name)
+    assert distance(across[500:], one[:8500]) == 0
+    assert slack or distance(across[:500], one[-500:]) < 0.005
+
+
+@pytest.mark.parametrize("format", ["FLAC", "OGG", "CAF", "W64"])
+def test_joined_files_may_differ_in_rate_and_channels(tmp_path, format):
+    soundfile.write(first := tmp_path / "first", SWEEP, RATE, format=format)
+    path = tmp_path / "second"
+    soundfile.write(path, np.stack([SWEEP[::3]] * 2, 1), RATE // 3, format=format)
+    expected = np.concatenate([whole(first), whole(path)])
+    path.write_bytes(first.read_bytes() + path.read_bytes())
+    np.testing.assert_allclose(whole(path), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("format", ["AIFF", "AU", "NIST", "RF64"])
+def test_joined_uncompressed_files_are_not_read_in_part(tmp_path, format):
+    soundfile.write(path := tmp_path / "clip", SWEEP[:RATE], RATE, "PCM_16", format=format)
+    assert len(whole(path)) == RATE
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(BrokenAudio, match="several files end to end"):
+        whole(path)
 
 
 def test_joined_wavs_are_not_read_in_part(files, tmp_path):
