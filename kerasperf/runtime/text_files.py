@@ -119,7 +119,8 @@ def open_text(
         cure: What to advise for bytes that do not decode.
 
     Raises:
-        InputError: It cannot be read, is no text, or is over the limit.
+        InputError: It cannot be read, is no text, is UTF-8 though `encoding` names another, or is
+            over the limit.
     """
     check_encoding(encoding)
     name = "standard input" if path == STANDARD_INPUT else checked(path)
@@ -135,7 +136,9 @@ def open_text(
                 if re.match(magic, head):
                     raise InputError(f"{name} is {kind}.")
             encoding = encoding_of(head, encoding)
-            whole = _Rewound(head, raw, lambda size: _check_size(name, size, max_bytes))
+            checks = _Checks(name, encoding, max_bytes)
+            checks.refuse_utf8(head)  # all of it, as a few bytes may be UTF-8 by chance
+            whole = _Rewound(head, raw, checks)
             stream = io.TextIOWrapper(io.BufferedReader(whole), encoding, _MARKING, newline)
             yield Text(name, head.decode(encoding, "replace").replace("\ufeff", ""), stream, cure)
     except UnicodeError as error:  # such as UTF-16 that is named with no byte order
@@ -163,18 +166,41 @@ def _check_size(name: str, size: int, limit: float) -> None:
         raise InputError(f"{name} is over the limit of {limit / 2**20:,.0f} MiB.")
 
 
+class _Checks:
+    """Refuses a stream that grows past its limit, or that its encoding would garble."""
+
+    def __init__(self, name: str, encoding: str, limit: float) -> None:
+        self._name, self._encoding, self._limit, self._size = name, encoding, limit, 0
+        self._may_be_garbled = not codecs.lookup(encoding).name.startswith("utf")
+        self._utf8 = codecs.getincrementaldecoder("utf-8")()
+
+    def __call__(self, block: memoryview) -> None:
+        self._size += len(block)
+        _check_size(self._name, self._size, self._limit)
+        if self._size > _HEAD_BYTES:
+            self.refuse_utf8(block)
+
+    def refuse_utf8(self, block: bytes | memoryview) -> None:
+        try:
+            if self._may_be_garbled and not self._utf8.decode(block).isascii():
+                raise InputError(
+                    f"{self._name} is UTF-8, which --encoding={self._encoding} would garble. Save "
+                    "all the files as UTF-8 and leave that out, or give this one a byte-order mark."
+                )
+        except UnicodeDecodeError:
+            self._may_be_garbled = False
+
+
 class _Rewound(io.RawIOBase):
     """A stream with its first bytes put back, since a pipe cannot seek."""
 
-    def __init__(self, head: bytes, rest: Any, check_size: Callable[[int], object] = int) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-        self._size, self._check_size = 0, check_size
+    def __init__(self, head: bytes, rest: Any, check: Callable[[memoryview], object] = len) -> None:
+        self._head, self._rest, self._check = io.BytesIO(head), rest, check
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count = self._head.readinto(buffer) or self._rest.readinto(buffer)
-        self._size += count
-        self._check_size(self._size)
+        self._check(memoryview(buffer)[:count])
         return count

@@ -178,3 +178,18 @@ def test_only_a_line_dense_in_control_characters_is_refused(tmp_path):
     assert list(read_lines(saved(tmp_path, b"\r\n" * 4))) == [""] * 4
     with pytest.raises(InputError, match="line 4: the line is dense"):
         list(read_lines(saved(tmp_path, fine + "Привет".encode("utf-16-le") + b"\nmore\n")))
+
+
+@pytest.mark.parametrize("plain", [0, 2**17 - 3, 2**17 - 2, 2**18])
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "für"), ("cp1251", "да"), ("gbk", "你好")]
+)
+def test_utf8_is_not_garbled_by_the_encoding_of_another_file(tmp_path, encoding, word, plain):
+    text, path = f"{'a' * plain}\n{word}\n", tmp_path / "side"
+    for saved in (encoding, "utf-8-sig"):
+        path.write_bytes(text.encode(saved))
+        assert list(read_lines(path, encoding))[-1] == word
+    path.write_bytes(text.encode())
+    assert list(read_lines(path, "UTF8"))[-1] == word
+    with pytest.raises(InputError, match=f"side is UTF-8, which --encoding={encoding} would"):
+        list(read_lines(path, encoding))
