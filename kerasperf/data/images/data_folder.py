@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 from collections.abc import Collection, Sequence
 
 from kerasperf.data import shards, splits
@@ -11,6 +12,7 @@ from kerasperf.data.images.folders import ClassFolders, class_folders
 from kerasperf.data.images.labels import Unlabelled
 from kerasperf.data.images.listed_images import ListedImages
 from kerasperf.data.images.packed import PackedImages
+from kerasperf.data.images.parquet_shards import splits_of_rows
 from kerasperf.data.images.records import RecordSource
 from kerasperf.data.images.shard_files import Shards, find_shards, format_of
 from kerasperf.data.splits import TRAIN
@@ -21,6 +23,9 @@ from kerasperf.runtime.notices import notice
 
 Stored = ClassFolders | ListedImages | PackedImages | RecordSource
 
+_PART_NAME = re.compile(
+    r"(?i)(.*[\W_])?(part|batch|chunk|shard|vol|images|imgs)[\W_]*(\d+|(?<=[\W_])[a-z])"
+)
 _EXPECTED = """\
 Expected class folders:       or a table of labels:        or shards:
   DIR/train/CLASS/IMAGE.jpg     DIR/train.csv, as in         DIR/train-00000-of-01024
@@ -52,6 +57,8 @@ class DataFolder:
         self._table_files = _tables_among(self.entries)
         self._used: set[str] = set()
         self._listed: set[tuple[str, str]] = set()  # each table that is used, with the split
+        self._opened: list[Shards] = []
+        self._splits_of_rows = functools.cache(splits_of_rows)
         self._has_class_folders = False
         if is_file and (format := format_of(root)):
             shards.mention_if_part(root)
@@ -96,7 +103,7 @@ class DataFolder:
         if self._is_one_split and split == (self._own or TRAIN):
             return self._as_class_folders(split, known, [reason] if reason else self.reasons)
         within = find_shards(inside, beside_folders=bool(listing))
-        if packed := within.get(split) or within.get(None) or packed:
+        if packed := within.get(split) or within.get(None) or self._shards_with(split):
             return self._open_shards(packed, split)
         if reason:
             raise reason
@@ -139,6 +146,13 @@ class DataFolder:
         if reasons and self._hints.columns:
             raise reasons[0]
         listing = class_folders(self.root, known)
+        names = [name for name in listing.filled if name not in (known or ())]
+        if reasons and len(list(filter(_PART_NAME.fullmatch, names))) > 1:
+            raise InputError(
+                f"{self.root}: {shown(names)} are named as parts of one set, and no table beside "
+                f"them gives the labels. {' '.join(map(str, reasons[:5]))} If they are the "
+                f"classes, move them into {os.path.join(self.root, split)}."
+            )
         for name, path in listing.filled.items():
             is_held_out = splits.is_split(name) and splits.split_of(name) != TRAIN
             if is_held_out and name not in (known or ()):
@@ -156,7 +170,18 @@ class DataFolder:
             notice(f"a table is not used: {reason}")
         return listing
 
+    def _shards_with(self, split: str) -> Shards | None:
+        """Parquet may name each row's split in a column, which overrules the shards' names."""
+        own = self._shards.get(split)
+        others = [] if self._listed else [*self._opened, *self._shards.values()]
+        for packed in filter(None, [own, *others]):
+            named = self._splits_of_rows(tuple(packed.paths)) if packed.format == "parquet" else ()
+            if split in named or (packed is own and not named):
+                return packed
+        return None
+
     def _open_shards(self, packed: Shards, split: str) -> Stored:
+        self._opened.append(packed)
         self._used.update(packed.paths)
         return packed.open(split, self._hints)
 

@@ -6,19 +6,18 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from kerasperf.data import json_items, splits, tables
+from kerasperf.data import json_items, split_column, splits, tables
 from kerasperf.data.images import labels
 from kerasperf.data.images.files import IMAGE_SUFFIXES
 from kerasperf.data.images.labels import NAME_THE_COLUMNS, Unlabelled, label_text
 from kerasperf.data.images.listed_images import ListedImages
+from kerasperf.data.split_column import SplitColumn
 from kerasperf.data.tables import Header, Hints, listed, plain_name
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
 from kerasperf.runtime.text_files import Text, open_text
 
 _TABLE_NAME = re.compile(r"(?i).*\.(csv|tsv|jsonl|(txt))(\.(gz|bz2|xz))?")
-_SPLIT_NAMES = ("split", "set", "subset", "dataset", "partition", "usage", "isvalid")
-_IS_VALID = {"true": "val", "1": "val", "false": splits.TRAIN, "0": splits.TRAIN}  # fastai's
 _NAMES_AN_IMAGE = re.compile(rf"(?i)({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b")
 _NO_VALUE = re.compile(r"NaN|nan|NULL|null|n/a|#?N/A|#[A-Z/0]+[!?]")  # as programs write that
 
@@ -50,17 +49,10 @@ def read_table(
         Unlabelled: It is no table of images and labels.
     """
     rows: dict[str, tuple[list[str], list[str], array.array[int]]] = {}
-    first_lines: dict[bool, int] = {}  # of a row that names its split, and of one that does not
     with open_text(path, hints.encoding, max_bytes=tables.MAX_FILE_BYTES) as text:
         is_json = json_items.is_json(text)
         found = _json_rows(text, hints) if is_json else _table_rows(text, hints, guesses)
         for line, name, label, own in found:
-            if first_lines.setdefault(bool(own), line) == line and len(first_lines) == 2:
-                raise InputError(
-                    f"{path}, line {first_lines[False]}: its split is none of train, val, dev, "
-                    f"eval and test, as that of line {first_lines[True]} is. Write one of those, "
-                    "or give the column another name."
-                )
             if not isinstance(name, str | int) or not (name := str(name).strip()):
                 raise InputError(f"{path}, line {line}: no image file is named.")
             if isinstance(label, list | dict):
@@ -91,7 +83,7 @@ def _table_rows(text: Text, hints: Hints, guesses: bool) -> Iterator[_Row]:
             raise InputError(
                 f"{text.name}, line {header.line}: two columns are named {header.cells[place]}."
             )
-    split = labels.place_of(names, _SPLIT_NAMES)
+    split, column = split_column.find(names), SplitColumn()
     width = max(place + 1 for place, cell in enumerate(header.cells) if cell.strip())
     above = header._replace(line=header.line - is_data)
     for line, row in tables.read_rows(text, above, width):
@@ -102,7 +94,7 @@ def _table_rows(text: Text, hints: Hints, guesses: bool) -> Iterator[_Row]:
         row += [""] * (width - len(row))
         if "\n" in row[image].strip() + row[label].strip():
             raise InputError(f"{where}: a name has a line break. Is a quote left open?")
-        own = None if split is None else _split_in(names[split], row[split], where)
+        own = None if split is None else column.read(names[split], row[split], where)
         yield line, row[image], row[label], own
 
 
@@ -125,7 +117,7 @@ def _header(text: Text, hints: Hints, guesses: bool) -> tuple[Header, list[int]]
             with_image = with_image or (row, image, filled)
     if with_image and guesses and not hints.columns:
         row, image, filled = with_image
-        split = labels.place_of(row.cells, _SPLIT_NAMES)
+        split = split_column.find(row.cells)
         if len(others := [place for place in filled if place not in (image, split)]) == 1:
             notice(f"{text.name}: the column {row.cells[others[0]]!r} is taken for the label.")
             return row, [image, others[0]]
@@ -138,27 +130,16 @@ def _header(text: Text, hints: Hints, guesses: bool) -> tuple[Header, list[int]]
 
 def _json_rows(text: Text, hints: Hints) -> Iterator[_Row]:
     keys: list[str] = []
-    split = None
+    split, column = None, SplitColumn()
     for line, item in json_items.read_objects(text):
         where, names = f"{text.name}, line {line}", list(item)
         if not keys:
             if not (places := labels.find_columns(names, hints)):
                 raise Unlabelled(f"{where}: its keys are {listed(names)}. {NAME_THE_COLUMNS}")
             keys = [names[place] for place in places]
-            split = None if (at := labels.place_of(names, _SPLIT_NAMES)) is None else names[at]
-        own = split and _split_in(plain_name(split), str(item.get(split)), where)
+            split = None if (at := split_column.find(names)) is None else names[at]
+        own = split and column.read(split, item.get(split), where)
         yield line, item.get(keys[0]), item.get(keys[1]), own
-
-
-def _split_in(column: str, value: str, where: str) -> str | None:
-    """A column that is named `dataset` or `set` may tell where an image came from instead."""
-    split = _IS_VALID.get(value.strip().lower()) if column == "isvalid" else splits.split_of(value)
-    if split is None and column in ("split", "partition", "isvalid"):
-        raise InputError(
-            f"{where}: the split {value!r:.60} is none of train, val, dev, eval and test. Write "
-            "one of those, or give the column another name."
-        )
-    return split
 
 
 def _split_of_folder(name: str, label: str) -> str | None:

@@ -1,6 +1,7 @@
 """The files that a table lists for one split, wherever near the table they lie."""
 
 import array
+import collections
 import contextlib
 import itertools
 import os
@@ -49,9 +50,13 @@ class ListedImages:
                 f"{self._line(self.labels.index(''))}: there is no label. Give the image one, or "
                 "remove the row."
             )
-        folder = self._image_folder()
-        for row, name in enumerate(self.paths):
-            self.paths[row] = self._file(folder, row) or located(folder, name)
+        folder, parts = self._image_folders()
+        found = [self._file(folder, row) for row in range(len(self.paths))]
+        holders = _holders(parts) if None in found else {}
+        self.paths = [
+            path or self._file_in_parts(holders, row) or located(folder, self.paths[row])
+            for row, path in enumerate(found)
+        ]
         self._listings.clear()
         order = sorted(self._distinct(), key=self.labels.__getitem__)
         self.paths, self.labels = ([part[n] for n in order] for part in (self.paths, self.labels))
@@ -133,6 +138,17 @@ class ListedImages:
         except InputError as error:
             raise InputError(f"{self._line(row)}: {error}") from None
 
+    def _file_in_parts(self, holders: dict[str, set[str]], row: int) -> str | None:
+        keys = _stem(self.paths[row]), _stem(self.labels[row])
+        folders = sorted({folder for key in keys for folder in holders.get(key, ())})
+        found = [path for folder in folders if (path := self._file(folder, row))]
+        if found[1:]:
+            raise InputError(
+                f"{self._line(row)}: both {found[0]} and {found[1]} have that name. Write each "
+                "path from the table's folder."
+            )
+        return found[0] if found else None
+
     def _if_there(self, path: str) -> str | None:
         """A store is asked for each folder's listing, and not for each file."""
         if is_url(path):
@@ -144,12 +160,18 @@ class ListedImages:
                 path = listing.get(os.path.basename(path), "")
         return path if is_file(path) else None
 
-    def _image_folder(self) -> str:
-        """The folder that the names start at. One that is named for this split comes first."""
+    def _image_folders(self) -> tuple[str, list[str]]:
+        """The folder that the names start at, and those that may hold other parts of the set.
+
+        One that is named for this split comes first. One that repeats its names, as a folder of
+        masks does, is no part.
+        """
         top = os.path.dirname(self.where)
         sample = range(0, len(self.paths), len(self.paths) // _SAMPLED + 1)
         ranks: dict[str, tuple[int, int]] = {}
+        levels = []
         for level in _levels(top):
+            levels.append(level)
             for folder in level:
                 if found := sum(self._file(folder, row) is not None for row in sample):
                     own = splits.split_of(folder.removeprefix(top))
@@ -162,12 +184,19 @@ class ListedImages:
                 "folder near it. Write each path from the table's folder."
             )
         best, *others = (folder for folder, rank in ranks.items() if rank == min(ranks.values()))
-        if others:
+        held = [row for row in sample if self._file(best, row)]
+        parts = [
+            folder
+            for folder in next(level for level in levels if best in level)
+            if splits.split_of(folder.removeprefix(top)) == splits.split_of(best.removeprefix(top))
+            and not any(self._file(folder, row) for row in held)
+        ]
+        if others := [folder for folder in others if folder not in parts]:
             raise InputError(
                 f"{self.where}: its files are both in {best} and in {others[0]}. Write each path "
                 "from the table's folder."
             )
-        return best
+        return best, parts
 
 
 def mention_unlisted(used: Sequence[ListedImages]) -> None:
@@ -182,6 +211,19 @@ def mention_unlisted(used: Sequence[ListedImages]) -> None:
     )
     if (extra := there - sum(len(listing.paths) for listing in used)) > 0:
         notice(f"{extra:,} images beside those that {used[0].where} lists are not used.")
+
+
+def _holders(folders: Sequence[str]) -> dict[str, set[str]]:
+    """For each name in `folders`, without its suffix, those that hold it."""
+    holders = collections.defaultdict(set)
+    for folder in folders:
+        for entry in visible_entries(folder):
+            holders[_stem(entry.name)].add(folder)
+    return holders
+
+
+def _stem(path: str) -> str:
+    return path.replace("\\", "/").removeprefix("./").partition("/")[0].partition(".")[0]
 
 
 def _levels(top: str) -> Iterator[list[str]]:

@@ -46,7 +46,7 @@ class Shards(NamedTuple):
         if self.format == "tfrecords":
             return RecordSource(f"{where} TFRecords", paths, hints)
         if self.format == "parquet":
-            return open_parquet_shards(f"{where} shards", paths, hints)
+            return open_parquet_shards(f"{where} shards", paths, hints, split)
         return webdataset.open_webdataset(f"{where} shards", paths)
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kerasperf.data import split_column
 from kerasperf.data.speech.audio import SLACK_SECONDS
 from kerasperf.data.tables import Hints, plain_name
 from kerasperf.data.walking import located
@@ -54,6 +55,7 @@ class Entry:
         offset, duration: In seconds.
         may_be_cut: Whether they may tell where in a longer recording the file was cut from.
         channel: The one to read, from 0; by default, their mean.
+        split: The name of the manifest's column of splits, and the clip's value in it.
     """
 
     source: str
@@ -64,6 +66,7 @@ class Entry:
     duration: float | None = None
     may_be_cut: bool = False
     channel: int | None = None
+    split: tuple[str | None, object] = (None, None)
 
     @property
     def where(self) -> str:
@@ -86,6 +89,9 @@ def find_fields(names: Sequence[str], hints: Hints) -> dict[str, list[int]]:
         fields = {field: at for field, at in fields.items() if field not in ("path", "text")}
         for field, place in zip(("path", "text"), hints.places(names) or (), strict=False):
             fields[field] = [place]
+    taken = [*fields.get("path", ()), *fields.get("text", ())]
+    if (split := split_column.find(names, taken)) is not None:
+        fields["split"] = [split]
     return fields
 
 
@@ -108,7 +114,8 @@ def make_entry(
         path = located(os.path.dirname(source) if folder is None else folder, path)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    return Entry(source, line, path, text, *_times(values, where))
+    split = values.get("split", (None, None))
+    return Entry(source, line, path, text, *_times(values, where), split=split)
 
 
 def _times(values: Mapping[str, Any], where: str) -> tuple[float | None, float | None, bool]:

@@ -26,5 +26,8 @@ def read_json(text: Text, hints: Hints) -> Iterator[Entry]:
 
 
 def _values(item: dict[str, Any], hints: Hints) -> dict[str, Any]:
-    values = list(item.values())
-    return {field: values[at[0]] for field, at in _find_fields(tuple(item), hints).items()}
+    keys = tuple(item)
+    found = {field: keys[at[0]] for field, at in _find_fields(keys, hints).items()}
+    return {
+        field: (key, item[key]) if field == "split" else item[key] for field, key in found.items()
+    }

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from kerasperf.data import tables
 from kerasperf.data.speech.audio import SUFFIXES
@@ -35,7 +36,7 @@ def _has_both(fields: dict[str, list[int]]) -> bool:
     return {"path", "text"} <= fields.keys()
 
 
-def _rows_below(text: Text, header: Header, hints: Hints) -> Iterator[tuple[int, dict[str, str]]]:
+def _rows_below(text: Text, header: Header, hints: Hints) -> Iterator[tuple[int, dict[str, Any]]]:
     names, where = header.cells, f"{text.name}, line {header.line}"
     if hints.columns:
         hints.require(names, where)
@@ -51,7 +52,9 @@ def _rows_below(text: Text, header: Header, hints: Hints) -> Iterator[tuple[int,
         if row == names:  # joined files repeat their header
             continue
         tables.check_closed(row, _NAMES_AUDIO, f"{text.name}, line {line}")
-        values = {field: row[at] for field, at in columns.items() if at < len(row)}
+        values: dict[str, Any] = {field: row[at] for field, at in columns.items() if at < len(row)}
+        if "split" in columns:
+            values["split"] = names[columns["split"]], values.get("split")
         if header.delimiter == ";":  # where a semicolon parts cells, a comma marks decimals
             for field in values.keys() & TIMES:
                 values[field] = values[field].replace(",", ".")

@@ -9,6 +9,7 @@ from kerasperf.data.speech.audio import SUFFIXES
 from kerasperf.data.speech.entries import Entry, make_entry
 from kerasperf.data.speech.manifest_json import read_json
 from kerasperf.data.speech.manifest_table import read_table
+from kerasperf.data.split_column import SplitColumn
 from kerasperf.data.tables import MAX_FILE_BYTES, Hints
 from kerasperf.data.walking import files_below, is_folder, visible_entries
 from kerasperf.runtime.errors import InputError
@@ -25,13 +26,16 @@ _MOST_LEVELS = 4
 def read_manifest(path: str, hints: Hints | None = None, held_out: bool = False) -> list[Entry]:
     """The clips of a manifest, or of a Common Voice, LibriSpeech, LJSpeech or Kaldi folder.
 
-    Of a folder with several splits, the training split is read, or else the one `held_out`.
+    Of several splits, in a folder or in a column, the training one is read or the one `held_out`.
     """
     hints = hints or Hints()
-    entries = list(_read_folder(path, hints, held_out) if is_dir(path) else _read_file(path, hints))
+    found = _read_folder(path, hints, held_out) if is_dir(path) else _read_file(path, hints)
+    column = SplitColumn()
+    rows = ((column.read(*entry.split, entry.where), entry) for entry in found)
+    entries = list(column.select(rows, held_out, path))
     if not entries:
         raise InputError(f"{path} lists no clips.")
-    if held_out and is_dir(path):
+    if held_out and is_dir(path) and not column.present:
         source = entries[0].source
         names = source[len(os.path.dirname(path.rstrip("/"))) :].split("/")
         if set(map(splits.split_of, names)).isdisjoint(splits.HELD_OUT):

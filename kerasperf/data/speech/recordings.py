@@ -33,7 +33,7 @@ class Recordings:
 
     Args:
         manifest: A CSV, TSV, JSON Lines or JSON array file, which may be compressed, or a folder.
-        held_out: Of a folder with several splits, read the one to score on, not the training one.
+        held_out: Of data with several splits, read the one to score on, not the training one.
         columns: The names of the audio's column and the text's, where they cannot be told.
         encoding: That of a manifest with no byte-order mark; by default UTF-8.
 

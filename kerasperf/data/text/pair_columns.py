@@ -4,7 +4,7 @@ import locale
 import re
 from collections.abc import Sequence
 
-from kerasperf.data import splits, tables
+from kerasperf.data import split_column, splits, tables
 from kerasperf.data.tables import Header, Hints, listed
 from kerasperf.runtime.errors import InputError
 from kerasperf.runtime.notices import notice
@@ -13,7 +13,7 @@ from kerasperf.runtime.text_files import Text
 _SOURCE = {"source", "src", "input", "inputs", "original"}
 _TARGET = {"target", "tgt", "trg", "output", "targets", "translation", "translated", "reference"}
 _FILLERS = {"text", "sentence", "sentences", "string", "line", "side", "segment"}
-_ABOUT = {"id", "idx", "index", "unnamed", "lang", "language", "score", "url"}  # and no sentence
+_ABOUT = {"id", "idx", "index", "unnamed", "lang", "language", "score", "url", "set"}  # no text
 _CSV_NAME = re.compile(r"(?i).*\.csv(\.(gz|bz2|xz))?")
 _NO_SENTENCE = re.compile(r"[\d\s.,eE+-]*|CC[- ]?(BY|0).*")  # a number, or Tatoeba's credit
 _NAME_THE_COLUMNS = "Name the source's and the target's with --columns, as in --columns={}."
@@ -63,7 +63,10 @@ def find_columns(text: Text, hints: Hints) -> tuple[Header, list[int]]:
                 f"{text.name}, line {first.line}: of {listed(first.cells)}, it cannot be told "
                 f"which two are the pair. {_NAME_THE_COLUMNS.format('1,2')}"
             )
-    return _told(text, first._replace(line=0), places, is_said=bool(hints.columns))
+    is_header = split_column.find(first.cells, places) is not None
+    return _told(
+        text, first._replace(line=first.line * is_header), places, is_said=bool(hints.columns)
+    )
 
 
 def _by_delimiter(rows: Sequence[Header]) -> Header:

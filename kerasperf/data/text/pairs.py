@@ -1,12 +1,14 @@
 """Reads sentence pairs: from two files line for line, or from the columns of one table."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from kerasperf.data import json_items, shards, splits, tables
+from kerasperf.data import json_items, shards, split_column, splits, tables
 from kerasperf.data.parquet import is_parquet, open_parquet
+from kerasperf.data.split_column import SplitColumn
 from kerasperf.data.tables import Hints, listed
 from kerasperf.data.text.lines import cleaned, paired_lines
 from kerasperf.data.text.pair_columns import find_columns, find_keys
@@ -17,6 +19,7 @@ from kerasperf.runtime.storage.paths import PathLike, absolute, checked, is_dir,
 from kerasperf.runtime.text_files import Text, open_text
 
 Pair = tuple[str, str]
+_Rows = Iterator[tuple[str | None, Pair]]  # each with the split that it names
 
 _TABLE_NAME = re.compile(r"(?i).*\.(parquet|(tsv|csv|jsonl|ndjson|(?P<json>json))(\.(gz|bz2|xz))?)")
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'
@@ -46,7 +49,7 @@ def read_pairs(
         source: A file of sentences; or a table of pairs, or a folder of its shards.
         target: Their translations. For a table, None or the same path.
         hints: The encoding, and a table's columns.
-        held_out: Of a folder with several splits, read the one to score on.
+        held_out: Of several splits, in a folder or in a column, read the one to score on.
 
     Raises:
         InputError: A file is malformed, or its columns cannot be told; or, after the last pair,
@@ -54,8 +57,7 @@ def read_pairs(
     """
     hints = hints or Hints()
     if target is None or is_table(source, target):
-        files = _table_files(checked(source), held_out)
-        pairs: Iterable[Pair] = (pair for path in files for pair in _read_table(path, hints))
+        pairs = _table_pairs(checked(source), hints, held_out)
     else:
         pairs = paired_lines(source, target, hints.encoding)
     has_text = differs = False
@@ -67,6 +69,16 @@ def read_pairs(
             f"{source} and {target or source} give the same text for both sides, so a model would "
             "learn to copy. For a file of pairs, give it as the source and leave the target out."
         )
+
+
+def _table_pairs(path: str, hints: Hints, held_out: bool) -> Iterator[Pair]:
+    files, column = _table_files(path, held_out), SplitColumn()
+    rows = (row for file in files for row in _read_table(file, hints, column))
+    yield from column.select(rows, held_out, path)
+    if held_out and is_dir(path) and not column.present:
+        names = files[0][len(os.path.dirname(path.rstrip("/"))) :].split("/")
+        if set(map(splits.split_of, names)).isdisjoint(splits.HELD_OUT):
+            notice(f"{path} has no validation or test split, so all of its pairs are scored.")
 
 
 def _table_files(path: str, held_out: bool) -> list[str]:
@@ -86,8 +98,6 @@ def _table_files(path: str, held_out: bool) -> list[str]:
         raise InputError(f"{path} holds pairs in several forms. Give one of {listed(files)}.")
     if len(files) < len(split_of):
         notice(f"{path} has several splits. It is read from {os.path.basename(files[0])} on.")
-    elif held_out and not split and splits.split_of(os.path.basename(path)) not in splits.HELD_OUT:
-        notice(f"{path} has no validation or test split, so all of its pairs are scored.")
     files = shards.whole_set(files)
     names = list(map(os.path.basename, files))
     if len({re.sub(r"(?s)\d+[-_]of[-_].*|\d+", "", name) for name in names}) > 1:
@@ -101,22 +111,26 @@ def _may_hold_pairs(entry: Entry) -> bool:
     return bool(found and (not found["json"] or splits.is_split(re.split(r"[-.]", entry.name)[0])))
 
 
-def _read_table(path: str, hints: Hints) -> Iterator[Pair]:
+def _read_table(path: str, hints: Hints, column: SplitColumn) -> _Rows:
     if is_parquet(path):
         with open_parquet(path) as file:
             rows = enumerate(file.rows(list(file.types), _ROWS_AT_ONCE), 1)
-            yield from _from_objects(rows, path, "row", hints)
+            yield from _from_objects(rows, path, "row", hints, column)
         return
     with open_text(path, hints.encoding) as text:
         if json_items.is_json(text):
-            yield from _from_objects(json_items.read_objects(text), path, "line", hints)
+            yield from _from_objects(json_items.read_objects(text), path, "line", hints, column)
         elif text.head.strip():
-            yield from _from_rows(text, hints)
+            yield from _from_rows(text, hints, column)
 
 
 def _from_objects(
-    items: Iterable[tuple[int, Mapping[str, Any]]], path: str, unit: str, hints: Hints
-) -> Iterator[Pair]:
+    items: Iterable[tuple[int, Mapping[str, Any]]],
+    path: str,
+    unit: str,
+    hints: Hints,
+    column: SplitColumn,
+) -> _Rows:
     keys: list[str] = []
     for number, item in items:
         where, flat = f"{path}, {unit} {number}", _flattened(item)
@@ -125,7 +139,14 @@ def _from_objects(
             if key not in flat or not isinstance(flat[key], str | None):
                 found = f"Found: {flat[key]!r:.60}." if key in flat else f"It has {listed(flat)}."
                 raise InputError(f"{where}: there is no text for {key!r}. {found}")
-        yield _sentence(flat[keys[0]] or "", where), _sentence(flat[keys[1]] or "", where)
+        name = _split_key(tuple(key for key in flat if key not in keys))
+        split = column.read(name, name and flat[name], where)
+        yield split, (_sentence(flat[keys[0]] or "", where), _sentence(flat[keys[1]] or "", where))
+
+
+@functools.lru_cache(16)  # most items have the same keys
+def _split_key(keys: tuple[str, ...]) -> str | None:
+    return None if (place := split_column.find(keys)) is None else keys[place]
 
 
 def _flattened(item: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,12 +158,13 @@ def _flattened(item: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _from_rows(text: Text, hints: Hints) -> Iterator[Pair]:
+def _from_rows(text: Text, hints: Hints, column: SplitColumn) -> _Rows:
     header, places = find_columns(text, hints)
     width = max(place + 1 for place, cell in enumerate(header.cells) if cell.strip())
     width = max(width, max(places) + 1)
     quotes = header.delimiter != "\t" or _is_quoted(text.name, hints)
-    is_first_row = header.line == 0
+    is_first_row, at = header.line == 0, split_column.find(header.cells, places)
+    name = None if at is None else header.cells[at]
     for line, row in tables.read_rows(text, header, width, quotes=quotes, strict=True):
         where = f"{text.name}, line {line}"
         if row == header.cells and not is_first_row:  # joined files repeat their header
@@ -152,7 +174,8 @@ def _from_rows(text: Text, hints: Hints) -> Iterator[Pair]:
                 f"{where}: the row has {len(row)} of {width} cells. A pair stands on one line, "
                 f"with {header.delimiter!r} between its sides."
             )
-        yield _sentence(row[places[0]], where), _sentence(row[places[1]], where)
+        split = column.read(name, row[at] if at is not None and at < len(row) else None, where)
+        yield split, (_sentence(row[places[0]], where), _sentence(row[places[1]], where))
 
 
 def _is_quoted(path: str, hints: Hints) -> bool:

@@ -408,3 +408,38 @@ def test_of_two_label_columns_one_must_be_named(clean, tmp_path):
         open_images(tmp_path)
     found = open_images(tmp_path, columns="img,fine_label").train
     assert found.fingerprint() == open_images(clean).train.fingerprint()
+
+
+@pytest.mark.parametrize("place", ["all-{}.parquet", "train-{}.parquet", "train/{}.parquet"])
+def test_parquet_rows_name_their_splits(clean, tmp_path, place):
+    rows = [
+        {"image": data, "label": label, "subset": own}
+        for split, own in [("train", "train"), ("val", "test"), ("val", "validation")]
+        for _, data, label in examples(clean, split)[own == "test" :]
+    ]
+    for number, part in enumerate([rows[:5], rows[5:]]):
+        (path := tmp_path / place.format(number)).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.Table.from_pylist(part), path)
+    assert summary(open_images(tmp_path)) == summary(open_images(clean))
+    pq.write_table(pa.Table.from_pylist(rows[-6:]), alone := tmp_path / "alone.pq")
+    assert summary(open_images(alone))[1] == [None, summary(open_images(clean))[1][1]]
+    pq.write_table(pa.Table.from_pylist([*rows[5:], {**rows[0], "subset": None}]), path)
+    with pytest.raises(InputError, match=r"1.parquet, row \d+: its split is none of"):
+        open_images(tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["HAM10000_images_part_{}", "images_00{}/images"])
+@pytest.mark.parametrize("cuts", [[6], [11], [1, 2]])
+def test_a_tables_images_may_lie_in_several_parts(clean, tmp_path, write, folder, cuts):
+    rows = ["lesion_id,image_id,dx,age"]
+    for number, (key, data, label) in enumerate(examples(clean, "train")):
+        part = 1 + sum(number >= cut for cut in cuts)
+        write(tmp_path / folder.format(part) / f"{key}.jpg", data)
+        rows.append(f"L{number},{key},{label},50")
+    (table := tmp_path / "metadata.csv").write_text("\n".join(rows), "utf-8")
+    expected = NAMES, [open_images(clean).train.fingerprint(), None]
+    assert summary(open_images(tmp_path, columns="image_id,dx")) == expected
+    with pytest.raises(InputError, match="metadata.csv has no header .*'dx'.* --columns"):
+        open_images(tmp_path)
+    table.write_text("\n".join(rows).replace(",dx,", ",label,"), "utf-8")
+    assert summary(open_images(tmp_path)) == expected
