@@ -163,6 +163,14 @@ def torch_data():
     return fitted(dense(), torch.utils.data.DataLoader(Noisy(), 3, shuffle=True), shuffle=False)
 
 
+def grain_data():
+    import grain
+
+    rows = grain.MapDataset.range(43).seed(1).shuffle()
+    noisy = rows.random_map(lambda row, rng: (X[row] + rng.normal(size=4).astype("f4"), Y[row]))
+    return fitted(dense(), noisy.batch(3), shuffle=False)
+
+
 def odd_epochs():
     """Each begins with another worker."""
     return fitted(dense(), X, Y, batch_size=2, steps_per_epoch=7, epochs=3)

@@ -1,6 +1,7 @@
 """Four virtual workers, on real jobs of one to four processes. tests/runs has `train`'s kills."""
 
 import functools
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -18,7 +19,8 @@ MORE = [
     "images", "images_compiled", "sharded_by_the_script", "odd_epochs", "one_batch", "eager",
     "repaired", "heads:2", "any_metric", "own_state",
 ]  # fmt: skip
-EVERY = [*OF_THE_STEP, "pipeline", "python_data", *MORE]
+LOADERS = [f"{name}_data" for name in ("grain", "torch") if importlib.util.find_spec(name)]
+EVERY = [*OF_THE_STEP, "pipeline", "python_data", *LOADERS, *MORE]
 # A job's engine, size and cases. Each is compared with one process.
 JOBS = {
     "jax": ("jax", 2, ["images", *OF_THE_STEP, "python_data", "refusals"]),
