@@ -65,8 +65,8 @@ spec:
           args:
             - kerasperf
             - train
-            - --flagfile=/shared/train.flags
-            - --results_dir=/shared/run
+            - --flagfile=/mnt/runs/train.flags
+            - --results_dir=/mnt/runs/run
           env:
             - name: PODS
               value: "1:4"
@@ -97,7 +97,7 @@ spec:
               nvidia.com/gpu: 4
           volumeMounts:
             - name: shared
-              mountPath: /shared
+              mountPath: /mnt/runs
             - name: shm  # for NCCL
               mountPath: /dev/shm
       volumes:

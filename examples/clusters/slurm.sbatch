@@ -2,7 +2,7 @@
 # Trains on as many of four nodes as Slurm can give, and goes back into the queue when it loses a
 # node, is preempted or runs out of time. Its arguments are the program; see docs/elastic.md.
 #
-#   sbatch slurm.sbatch kerasperf train --flagfile=train.flags --results_dir=/shared/run
+#   sbatch slurm.sbatch kerasperf train --flagfile=train.flags --results_dir=/mnt/runs/run
 #
 #SBATCH --nodes=1-4
 #SBATCH --gpus-per-node=4

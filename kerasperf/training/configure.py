@@ -35,7 +35,7 @@ def configure(
     local_rank: int,
     local_size: int,
     maybe_pinned: bool,
-    in_job: bool,
+    in_job: bool = False,
     threads: dict[str, int | None],
     onednn: bool | None,
     allocator: bool,

@@ -27,13 +27,7 @@ def apply(monkeypatch):
     def apply(kind="CPU", threads=None, **variables):
         monkeypatch.setattr(setup, "claim_device", lambda *_: devices.Device(kind, "Fake", ()))
         monkeypatch.setattr(configure.os, "environ", variables)
-        options = {
-            "maybe_pinned": False,
-            "in_job": False,
-            "onednn": None,
-            "allocator": False,
-            "verbose": True,
-        }
+        options = {"maybe_pinned": False, "onednn": None, "allocator": False, "verbose": True}
         options |= {"gpu_paths": (), "compilation_cache": False}
         got = configure.configure(
             "float32", local_rank=0, local_size=2, threads=threads or {}, **options
