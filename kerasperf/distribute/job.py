@@ -84,12 +84,14 @@ def alone() -> Iterator[None]:
             with kp.alone():
                 print(model.evaluate(x, y))
     """
+    earlier = _engine  # which is None outside a job
     _set_aside.append(engine())
     set_engine(_SINGLE)
     try:
         yield
     finally:
-        set_engine(_set_aside.pop())
+        _set_aside.pop()
+        set_engine(earlier)
 
 
 def has_peers() -> bool:

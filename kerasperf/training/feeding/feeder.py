@@ -136,12 +136,16 @@ class Feeder:
         plan = running.plan
         stream = dividing.divide(epochs, plan, running.during)
         Adapter.of(self._model).batch_specs["train" if plan.trains else "test"] = epochs.specs
-        if (plan.is_divided or job.is_virtual()) and recurrent_states(self._model):
+        if job.is_virtual() and recurrent_states(self._model):
+            raise JobError(
+                f"{self._model.name} has a stateful layer, whose state virtual workers cannot "
+                f"share. Start {job.virtual_size()} processes, and leave virtual_workers out."
+            )
+        if plan.is_divided and recurrent_states(self._model):
             raise JobError(
                 f"{self._model.name} has a stateful layer, for which each batch continues the one "
                 "before, so the batches cannot be dealt out to the workers. Give each worker "
-                "a process and sequences of its own, or pass kp.as_shard(data) for each to read "
-                "them all."
+                "sequences of its own, or pass kp.as_shard(data) for each to read them all."
             )
 
         def check() -> None:
