@@ -96,12 +96,12 @@ class TextBatches:
 
     def pairs(self, step: int) -> tuple[np.ndarray, tuple[int, int, int]]:
         """The numbers of the pairs in batch `step`, counted over all epochs, and its shape."""
-        rows, shape = self._rows(step, self._workers[0])
+        rows, shape = self._rows(step)
         return np.array([pair for row in rows for pair in row], "int64"), shape
 
     def batch(self, step: int, turn: int = 0) -> tuple[np.ndarray, ...]:
         """The source and target ids of batch `step`, and with packing their sentences' numbers."""
-        rows, (count, *lengths) = self._rows(int(step), self._workers[turn])
+        rows, (count, *lengths) = self._rows(int(step), turn)
         ids, numbers = ([np.zeros((count, n), "int32") for n in lengths] for _ in range(2))
         for row, pairs in enumerate(rows):
             ends = [0, 0]
@@ -143,14 +143,15 @@ class TextBatches:
         )
         return delivery.deliver(loaded, arrange, self._size)
 
-    def _rows(self, step: int, rank: int) -> tuple[list[list[int]], tuple[int, int, int]]:
+    def _rows(self, step: int, turn: int = 0) -> tuple[list[list[int]], tuple[int, int, int]]:
         """The pairs in each row of a batch."""
+        rank = self._workers[turn]
         epoch, step = divmod(step, self.steps_per_epoch)
         update, micro_batch = divmod(step, self._accumulation)
         order, members = self._epoch_plan(epoch)
-        kind, turn = order[update]
+        kind, first = order[update]
         # Taking every n-th row spreads the shortfall, so that no update is nearly empty.
-        rows = members[kind][turn :: self._updates[kind]]
+        rows = members[kind][first :: self._updates[kind]]
         own = rows[micro_batch * self._size + rank :: self._parts].tolist()
         packed = self._packed
         return [packed[row].tolist() if packed else [row] for row in own], self.shapes[kind]
