@@ -54,7 +54,8 @@ class Lockstep:
         self._filler: Batch = None
         self._has_begun = self._must_ask = False
         self._used = [0] * self._size  # of the open pass
-        steps = self._of_all([int(epochs.steps or -1)] * len(self._workers[self._rank]))
+        own_steps = -1 if epochs.steps is None else int(epochs.steps)
+        steps = self._of_all([own_steps] * len(self._workers[self._rank]))
         if is_divided and max(steps) > 0:
             # Keras ends an epoch with a whole call. In training, so does the job.
             whole = self._width * (self._size if trains and self._width > 1 else 1)
