@@ -37,10 +37,9 @@ def adapt(model: keras.Model, budget: Budget = "auto", on_overflow: str = "promo
     bind_optimizers(model)
     watch_overflow(model, on_overflow)
     backend.inputs.stage_batches(model)
+    JobFit(model).install()  # on one process too, which may resume the run of several
     if job.size() > 1 or job.has_peers():
         models_of_job.add(model)
-    JobFit(model).install()
-    if job.size() > 1 or job.has_peers():
         share_states_in_fit(model)
     Feeder(model).install()
     keep_workers_on_resume(model)

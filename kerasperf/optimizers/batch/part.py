@@ -33,12 +33,15 @@ def totals(tensors: Sequence[Tensor], name: str, *, is_awaited: bool = True) -> 
         return list(tensors)
     flat = [ops.reshape(ops.cast(tensor, backend.tensors.WIDEST_FLOAT), [-1]) for tensor in tensors]
     total = replicas.total(ops.concatenate(flat), name, is_awaited=is_awaited)
-    ends = list(itertools.accumulate(math.prod(tensor.shape) for tensor in tensors))
-    pieces = ops.split(total, ends[:-1]) if len(ends) > 1 else [total]
-    return [
-        ops.cast(ops.reshape(piece, tensor.shape), tensor.dtype)
-        for piece, tensor in zip(pieces, tensors, strict=True)
-    ]
+    pieces = unflattened(total, [tensor.shape for tensor in tensors])
+    return [ops.cast(piece, tensor.dtype) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def unflattened(vector: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """The tensors of these shapes that lie end to end in `vector`."""
+    ends = list(itertools.accumulate(map(math.prod, shapes)))
+    pieces = ops.split(vector, ends[:-1]) if len(ends) > 1 else [vector]
+    return list(map(ops.reshape, pieces, shapes))
 
 
 def worker(after: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ gradient trains, whatever the weight or its layer is called.
 
 import collections
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -22,7 +21,7 @@ from kerasperf.backend.interface.tensors import Tensor, Variable
 from kerasperf.backend.internals import layers_of
 from kerasperf.distribute import job
 from kerasperf.optimizers.batch.layers import recurrent_states
-from kerasperf.optimizers.batch.part import totals
+from kerasperf.optimizers.batch.part import totals, unflattened
 from kerasperf.optimizers.batch.step import running
 
 
@@ -161,7 +160,6 @@ def _joined(values: Sequence[Tensor]) -> Tensor:
 
 
 def _write(variables: Sequence[Variable], values: Tensor) -> None:
-    ends = list(itertools.accumulate(math.prod(variable.shape) for variable in variables))
-    pieces = ops.split(values, ends[:-1]) if len(ends) > 1 else [values]
+    pieces = unflattened(values, [variable.shape for variable in variables])
     for variable, piece in zip(variables, pieces, strict=True):
-        variable.assign(ops.cast(ops.reshape(piece, variable.shape), variable.dtype))
+        variable.assign(ops.cast(piece, variable.dtype))

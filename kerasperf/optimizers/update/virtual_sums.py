@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from kerasperf.distribute.exchange.buckets import fill_buckets
 from kerasperf.distribute.exchange.exchange import TOTALS, Slot
 from kerasperf.distribute.virtual import rounds
 from kerasperf.distribute.virtual.tree import Sum
+from kerasperf.optimizers.batch.part import unflattened
 from kerasperf.optimizers.update.gradients import Gradients
 
 Moment = Future[tuple[float, list[float]]]
@@ -101,6 +101,4 @@ def _packed(gradients: dict[int, Tensor], places: Sequence[int], slots: dict[int
 
 
 def _unpacked(vector: Tensor, places: Sequence[int], slots: dict[int, Slot]) -> dict[int, Tensor]:
-    ends = list(itertools.accumulate(slots[place].size for place in places))
-    pieces = ops.split(vector, ends[:-1]) if len(ends) > 1 else [vector]
-    return {p: ops.reshape(piece, slots[p].shape) for p, piece in zip(places, pieces, strict=True)}
+    return dict(zip(places, unflattened(vector, [slots[p].shape for p in places]), strict=True))
